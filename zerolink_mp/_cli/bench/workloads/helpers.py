@@ -1,0 +1,40 @@
+"""The processes at the far end of a measurement."""
+
+import contextlib
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .transports import Transport
+
+
+def _serve(target: Callable[..., None], control: Connection, *arguments: Any) -> None:
+    try:
+        target(control, *arguments)
+    except Exception:
+        # The measuring process waits with no timeout, since one would be part of what is timed.
+        traceback.print_exc()
+        os.kill(os.getppid(), signal.SIGTERM)
+
+
+def orders(control: Connection) -> Iterator[Any]:
+    """In a helper: report that it is ready, then yield each order until it is dismissed."""
+    control.send("ready")
+    return iter(control.recv, None)
+
+
+@contextlib.contextmanager
+def helper(transport: Transport, target: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
+    """Run ``target(control, *arguments)`` in a child, and give the other end of ``control`` once it is ready."""
+    control, far_end = transport.context.Pipe()
+    process = transport.context.Process(target=_serve, args=(target, far_end, *arguments), daemon=True)
+    process.start()
+    far_end.close()
+    control.recv()
+    yield control
+    control.send(None)
+    process.join()
+    control.close()
