@@ -1,0 +1,1 @@
+"""Workloads beyond those of ``python -m zerolink_mp bench``, built on its ``workloads`` package."""

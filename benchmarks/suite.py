@@ -1,0 +1,123 @@
+"""Every row and contestant of the comparison."""
+
+from dataclasses import replace
+
+from zerolink_mp._cli.bench.rows import (
+    DATALOADER,
+    FRAGMENTATION,
+    KIB,
+    LONG_QUEUE,
+    MIB,
+    OURS,
+    SHORT_QUEUE,
+    STREAMS,
+    TORCH,
+    Contestant,
+    Figure,
+    Row,
+)
+
+FASTER_FIFO = Contestant("faster-fifo", "peers.fifo:FasterFifo")
+ICEORYX2 = Contestant("iceoryx2", "peers.iceoryx:Iceoryx2")
+RAY = Contestant("ray", "peers.ray_actor:Ray", own_workloads="peers.ray_actor", single_round=True)
+LIMIT = Contestant("limit", "workloads.transports:Transport", own_workloads="peers.limit")
+
+CONTESTANTS = (OURS, TORCH, FASTER_FIFO, ICEORYX2, RAY, LIMIT)
+# Each of these has the name of the distribution that it needs.
+PEERS = (FASTER_FIFO, ICEORYX2, RAY)
+
+_ONLY_OURS = (OURS.name,)
+_QUEUES = (OURS.name, TORCH.name, FASTER_FIFO.name)
+_TRANSPORTS = (*_QUEUES, ICEORYX2.name, RAY.name)
+_SMALL_TENSORS = {"size_bytes": 4 * KIB, "depth": LONG_QUEUE}
+
+
+def _scaling_figures(tenth: str, full: str) -> tuple[Figure, ...]:
+    return tuple(
+        Figure(f"{operation}, with {population}", f"{key}_{stage}")
+        for key, operation in (("allocate", "Allocate and free"), ("send", "Queue, 4 KiB"))
+        for stage, population in (("tenth", tenth), ("full", full))
+    )
+
+
+ROWS = (
+    *(replace(row, contestants=(*_TRANSPORTS, LIMIT.name)) for row in STREAMS),
+    Row(
+        "round-trip", "extra_workloads.latency:round_trip", (Figure("Round trip, 4 KiB"),), _SMALL_TENSORS, _TRANSPORTS
+    ),
+    DATALOADER,
+    Row(
+        "born-shared",
+        "extra_workloads.messages:born_shared",
+        (Figure("Born in shared memory, 4 KiB", "small"), Figure("Born in shared memory, 1 GiB", "large")),
+        {"small_bytes": 4 * KIB, "large_bytes": 1024 * MIB, "depth": LONG_QUEUE},
+    ),
+    Row(
+        "dict",
+        "extra_workloads.messages:tensor_dicts",
+        (Figure("Dict of 50 tensors of 256 bytes"),),
+        {"entries": 50, "size_bytes": 256, "depth": SHORT_QUEUE},
+        _QUEUES,
+    ),
+    Row(
+        "objects",
+        "extra_workloads.messages:small_objects",
+        (Figure("Small Python objects"),),
+        {"depth": LONG_QUEUE},
+        _QUEUES,
+    ),
+    Row(
+        "crowd",
+        "extra_workloads.crowd:crowd",
+        (
+            Figure("1 producer, 1 consumer, per message", "alone"),
+            Figure("8 producers, 8 consumers, per message", "crowded"),
+            Figure("1 producer, 1 consumer, p99 latency", "alone_p99"),
+            Figure("8 producers, 8 consumers, p99 latency", "crowded_p99"),
+        ),
+        {**_SMALL_TENSORS, "pairs": 8},
+        _QUEUES,
+    ),
+    Row("first-send", "extra_workloads.latency:first_send", (Figure("First send, 64 MiB"),), {"size_bytes": 64 * MIB}),
+    Row(
+        "process-start",
+        "extra_workloads.overheads:process_start",
+        (
+            Figure("Process start, 100,000 live tensors", "running"),
+            Figure("Process start and join, 100,000 live tensors", "joined"),
+        ),
+        {"tensors": 100_000, "size_bytes": 64},
+    ),
+    Row(
+        "allocate",
+        "extra_workloads.overheads:allocation",
+        (Figure("Allocate and free a shared 4 KiB tensor"),),
+        {"size_bytes": 4 * KIB},
+    ),
+    Row("import", "extra_workloads.overheads:import_time", (Figure("Import, after torch's"),), contestants=_ONLY_OURS),
+    Row(
+        "idle",
+        "extra_workloads.latency:idle",
+        (Figure("Share of a core used while idle", "cores", "cores"),),
+        {"size_bytes": 4 * KIB},
+        _TRANSPORTS,
+        single_round=True,
+    ),
+    Row(
+        "live-tensors",
+        "extra_workloads.scaling:live_tensors",
+        _scaling_figures("100,000 live tensors", "1,000,000 live tensors"),
+        {**_SMALL_TENSORS, "tensors": 1_000_000},
+        _ONLY_OURS,
+        single_round=True,
+    ),
+    Row(
+        "members",
+        "extra_workloads.scaling:members",
+        _scaling_figures("26 members", "256 members"),
+        {**_SMALL_TENSORS, "processes": 256},
+        _ONLY_OURS,
+        single_round=True,
+    ),
+    FRAGMENTATION,
+)
