@@ -1,0 +1,1 @@
+"""CUDA tensors in pooled device memory. Importing this package makes no CUDA call."""
