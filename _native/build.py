@@ -1,0 +1,28 @@
+"""The cffi build script for ``zerolink_mp._native``."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+# Relative to the project's root, where setuptools runs.
+SOURCES = Path("_native")
+
+# Each header's marked part is Python's to call. zl.h comes first, since the others build on it.
+BEGIN, END = "/* cffi: begin */", "/* cffi: end */"
+headers = sorted((h for h in SOURCES.glob("*.h") if BEGIN in h.read_text()), key=lambda h: (h.name != "zl.h", h.name))
+interface = "".join(header.read_text().split(BEGIN)[1].split(END)[0] for header in headers)
+install = "void zl_python_install(uintptr_t module);"
+
+builder = FFI()
+builder.cdef(interface + install)
+builder.set_source(
+    "zerolink_mp._native",
+    "".join(f'#include "{header.name}"\n' for header in headers) + install,
+    sources=sorted(map(str, SOURCES.rglob("*.c"))),
+    depends=sorted(map(str, SOURCES.rglob("*.h"))),
+    include_dirs=[str(SOURCES)],
+    define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
+    extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden"],
+    extra_link_args=["-O2", "-flto", "-pthread"],
+    py_limited_api=True,
+)

@@ -1,0 +1,123 @@
+/* Placing blocks: small ones in the slots of a span, the rest in runs of their own. */
+#include "journal.h"
+
+enum { SPAN_BYTES = 65536, WARM_CANDIDATES = 4 };
+
+/* 64 to 512 bytes in steps of 64, then four classes to each doubling. */
+uint32_t zl_class_bytes(unsigned size_class) {
+    if (size_class < 8) return 64 * (size_class + 1);
+    return (5 + size_class % 4) << (5 + size_class / 4);
+}
+
+static unsigned class_of(uint32_t size_bytes) {
+    uint32_t last = size_bytes - 1;
+    if (last < 512) return last / 64;
+    unsigned shift = 29 - (unsigned)__builtin_clz(last);
+    return 4 * (shift - 5) + (last >> shift) - 4;
+}
+
+static uint32_t slot_count(unsigned size_class) { return (uint32_t)zl_min(64, SPAN_BYTES / zl_class_bytes(size_class)); }
+
+uint64_t zl_class_slots(unsigned size_class) { return UINT64_MAX >> (64 - slot_count(size_class)); }
+
+void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
+    for (unsigned order = 0; order < ZL_ORDERS; order++) heap->free_runs[order] = ZL_NO_PAGE;
+    for (unsigned size_class = 0; size_class < ZL_CLASSES; size_class++) heap->spans[size_class] = ZL_NO_PAGE;
+    heap->used_pages = pool->space_pages;
+    zl_buddy_give(pool, heap, 0, pool->space_pages);
+}
+
+/* The smallest run that is already warm, among the first few of each order; failing that, the smallest. */
+static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders, uint32_t pages) {
+    for (uint32_t left = orders; left; left &= left - 1) {
+        uint32_t run = heap->free_runs[zl_lowest_bit(left)];
+        for (int tried = 0; run != ZL_NO_PAGE && tried < WARM_CANDIDATES; tried++, run = pool->pages[run].next)
+            if (zl_resident_pages(pool, run, 1) && zl_resident_pages(pool, run, pages) == pages) return run;
+    }
+    return heap->free_runs[zl_lowest_bit(orders)];
+}
+
+static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes, uint32_t *run, uint32_t *pages) {
+    if (size_bytes > (uint64_t)pool->space_pages * ZL_PAGE_BYTES) return ZL_NO_SPACE;
+    *pages = (uint32_t)((size_bytes + ZL_PAGE_BYTES - 1) / ZL_PAGE_BYTES);
+    uint32_t orders = zl_buddy_orders(heap, *pages);
+    if (!orders) return ZL_NO_SPACE;
+    *run = choose_run(pool, heap, orders, *pages);
+    zl_buddy_take(pool, heap, *run, *pages);
+    return ZL_OK;
+}
+
+static zl_status_t take_slot(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages) {
+    unsigned size_class = class_of((uint32_t)block->size_bytes);
+    uint32_t *spans = &heap->spans[size_class], slot_bytes = zl_class_bytes(size_class);
+    if (*spans == ZL_NO_PAGE) {
+        uint32_t run;
+        zl_status_t status = take_run(pool, heap, slot_bytes * slot_count(size_class), &run, new_pages);
+        if (status) return status;
+        ZL_SET(pool, pool->pages[run].tag, ZL_RUN_SPAN | size_class);
+        ZL_SET(pool, pool->pages[run].free_slots, zl_class_slots(size_class));
+        zl_list_push(pool, spans, run);
+    }
+    zl_page_t *span = &pool->pages[*spans];
+    uint32_t slot = zl_lowest_bit(span->free_slots);
+    block->run = *spans;
+    block->offset = (uint64_t)block->run * ZL_PAGE_BYTES + slot * slot_bytes;
+    ZL_SUB(pool, span->free_slots, zl_bit(slot));
+    if (!span->free_slots) zl_list_remove(pool, spans, block->run);
+    return ZL_OK;
+}
+
+zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages) {
+    bool small = block->size_bytes <= ZL_SMALL_BYTES;
+    zl_status_t status =
+        small ? take_slot(pool, heap, block, new_pages) : take_run(pool, heap, block->size_bytes, &block->run, new_pages);
+    if (status) return status;
+    if (!small) block->offset = (uint64_t)block->run * ZL_PAGE_BYTES;
+    if (zl_is_payload(block->kind)) {
+        ZL_ADD(pool, heap->live_bytes, block->size_bytes);
+        ZL_ADD(pool, heap->live_blocks, 1);
+        if (heap->live_bytes > heap->peak_bytes) ZL_SET(pool, heap->peak_bytes, heap->live_bytes);
+    }
+    return ZL_OK;
+}
+
+static void free_span_if_empty(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
+    zl_page_t *span = &pool->pages[run];
+    unsigned size_class = span->tag & ZL_RUN_DETAIL;
+    if (span->free_slots != zl_class_slots(size_class)) return;
+    zl_list_remove(pool, &heap->spans[size_class], run);
+    zl_buddy_give(pool, heap, run, span->pages);
+}
+
+/* Only the span at the head of a class may be empty. It stays, or one block coming and going would split and merge
+ * runs each time. */
+static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block) {
+    zl_page_t *span = &pool->pages[block->run];
+    unsigned size_class = span->tag & ZL_RUN_DETAIL;
+    uint32_t *spans = &heap->spans[size_class];
+    uint32_t slot = (uint32_t)(block->offset - (uint64_t)block->run * ZL_PAGE_BYTES) / zl_class_bytes(size_class);
+    if (!span->free_slots) {
+        if (*spans != ZL_NO_PAGE) free_span_if_empty(pool, heap, *spans);
+        zl_list_push(pool, spans, block->run);
+    }
+    ZL_ADD(pool, span->free_slots, zl_bit(slot));
+    if (*spans != block->run) free_span_if_empty(pool, heap, block->run);
+}
+
+void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block) {
+    if (block->size_bytes <= ZL_SMALL_BYTES)
+        free_slot(pool, heap, block);
+    else
+        zl_buddy_give(pool, heap, block->run, pool->pages[block->run].pages);
+    if (zl_is_payload(block->kind)) {
+        ZL_SUB(pool, heap->live_bytes, block->size_bytes);
+        ZL_SUB(pool, heap->live_blocks, 1);
+    }
+}
+
+void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap) {
+    for (unsigned size_class = 0; size_class < ZL_CLASSES; size_class++) {
+        if (heap->spans[size_class] != ZL_NO_PAGE) free_span_if_empty(pool, heap, heap->spans[size_class]);
+        zl_commit(pool);
+    }
+}

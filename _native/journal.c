@@ -1,0 +1,66 @@
+/* The pool's lock, and repair after its owner has died. */
+#include "journal.h"
+
+#include <errno.h>
+
+enum { SPINS = 200, RECHECK_NS = 20 * 1000 * 1000 };
+
+/* A death in here leaves the rest of the journal for the next owner. */
+static void undo(zl_pool_t *pool, zl_journal_t *journal) {
+    while (journal->length) {
+        zl_undo_t entry = journal->entries[journal->length - 1];
+        memcpy((char *)pool->header + (entry.where & ~UINT64_C(1)), &entry.old, entry.where & 1 ? 8 : 4);
+        ZL_STEP("undo");
+        atomic_signal_fence(memory_order_seq_cst);
+        journal->length--;
+        atomic_signal_fence(memory_order_seq_cst);
+    }
+}
+
+void zl_rollback(zl_pool_t *pool) { undo(pool, pool->journal); }
+
+static void repair(zl_pool_t *pool) {
+    zl_header_t *header = pool->header;
+    undo(pool, &pool->members[header->writer].journal);
+    header->resident_pages = zl_resident_pages(pool, 0, header->resident_end);
+    zl_count(pool, ZL_REPAIRS, 1);
+    ZL_STEP("repaired");
+    pthread_mutex_consistent(&header->mutex);
+}
+
+static int acquire(pthread_mutex_t *mutex) {
+    int result;
+    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS; spin++) zl_pause();
+    /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
+    while (result != 0 && result != EOWNERDEAD) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec += (until.tv_nsec + RECHECK_NS) / 1000000000;
+        until.tv_nsec = (until.tv_nsec + RECHECK_NS) % 1000000000;
+        result = pthread_mutex_timedlock(mutex, &until);
+    }
+    return result;
+}
+
+void zl_lock(zl_pool_t *pool) {
+    zl_header_t *header = pool->header;
+    for (;;) {
+        if (acquire(&header->mutex) == EOWNERDEAD) repair(pool);
+        if (!pool->forking) break;
+        pthread_mutex_unlock(&header->mutex);
+        zl_process_lock();
+        zl_process_unlock();
+    }
+    uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
+    header->writer = member;
+    pool->journal = &pool->members[member].journal;
+    ZL_STEP("locked");
+    if (header->dying) zl_bury(pool); /* a dead owner's unfinished work */
+}
+
+void zl_unlock(zl_pool_t *pool) {
+    zl_commit(pool);
+    if (pool->header->dying) zl_bury(pool);
+    pthread_mutex_unlock(&pool->header->mutex);
+    ZL_STEP("unlocked");
+}

@@ -1,0 +1,148 @@
+/* Which pages of the data area have memory behind them: warming new ones and giving free ones back. */
+#include <errno.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "journal.h"
+
+/* Older headers lack these. Older kernels refuse them, which costs speed and nothing else. */
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096 }; /* bounds on the work done in one hold of the lock */
+
+/* The bits of the bitmap word around `page` that lie in [page, end). */
+static uint64_t word_mask(uint32_t page, uint32_t end) {
+    uint64_t from_page = UINT64_MAX << (page % 64);
+    return end / 64 > page / 64 ? from_page : from_page & (zl_bit(end) - 1);
+}
+
+uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages) {
+    uint32_t count = 0, end = (uint32_t)zl_min(first + pages, pool->header->resident_end);
+    for (uint32_t page = first; page < end; page = (page | 63) + 1)
+        count += (uint32_t)__builtin_popcountll(pool->resident[page / 64] & word_mask(page, end));
+    return count;
+}
+
+static void set_resident(zl_pool_t *pool, zl_range_t range, bool resident) {
+    zl_header_t *header = pool->header;
+    uint32_t end = range.first + range.pages;
+    if (end > header->resident_end) header->resident_end = end;
+    atomic_signal_fence(memory_order_seq_cst);
+    header->resident_pages -= zl_resident_pages(pool, range.first, range.pages);
+    ZL_STEP("resident bitmap");
+    for (uint32_t page = range.first; page < end; page = (page | 63) + 1) {
+        uint64_t *word = &pool->resident[page / 64];
+        *word = resident ? *word | word_mask(page, end) : *word & ~word_mask(page, end);
+    }
+    if (resident) header->resident_pages += range.pages;
+}
+
+static uint64_t cached_pages(const zl_pool_t *pool) {
+    return pool->header->resident_pages - pool->header->heap.used_pages;
+}
+
+static uint64_t cache_room_pages(const zl_pool_t *pool) {
+    const zl_settings_t *settings = &pool->header->settings;
+    uint64_t limit = settings->limit_bytes / ZL_PAGE_BYTES, used = pool->header->heap.used_pages;
+    uint64_t cache_limit = zl_max(settings->cache_limit_bytes, settings->reserved_bytes) / ZL_PAGE_BYTES;
+    return zl_min(cache_limit, limit - zl_min(limit, used));
+}
+
+bool zl_cache_is_over(const zl_pool_t *pool) { return cached_pages(pool) > cache_room_pages(pool); }
+
+/* Takes in the rest of the slabs at both ends when the cache has room for it. */
+zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
+    zl_range_t exact = {first, pages}, slabs = {first / ZL_SLAB_PAGES * ZL_SLAB_PAGES, 0};
+    slabs.pages = (uint32_t)zl_round_up(first + pages, ZL_SLAB_PAGES) - slabs.first;
+    set_resident(pool, exact, true);
+    if (cached_pages(pool) + (slabs.pages - pages) > cache_room_pages(pool)) return exact;
+    set_resident(pool, slabs, true);
+    return slabs;
+}
+
+static int advise(zl_pool_t *pool, uint32_t first, uint32_t pages, int advice) {
+    return madvise(pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)pages * ZL_PAGE_BYTES, advice);
+}
+
+/* Neither call changes a byte, so it does not matter that others may be using parts of a slab. */
+zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
+    for (uint32_t page = range.first, end = range.first + range.pages, pages; page < end; page += pages) {
+        pages = (uint32_t)zl_min(end - page, ZL_SLAB_PAGES - page % ZL_SLAB_PAGES);
+        ZL_STEP("warm");
+        /* The kernel collapses only a range that has a page already. */
+        if (pages == ZL_SLAB_PAGES && !advise(pool, page, 1, MADV_POPULATE_WRITE) &&
+            !advise(pool, page, pages, MADV_COLLAPSE))
+            continue;
+        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) return ZL_NO_MEMORY;
+    }
+    return ZL_OK;
+}
+
+/* Under the lock, so that the pages are still free. Where the kernel's pages are larger than ours, only whole ones
+ * go: it would round the end up, into a neighbour. */
+static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
+    uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
+    first = (uint32_t)zl_round_up(first, unit);
+    end -= end % unit;
+    if (first < end && !advise(pool, first, end - first, MADV_REMOVE))
+        set_resident(pool, (zl_range_t){first, end - first}, false);
+}
+
+/* Keeps the lowest free pages, which the allocator will come to first. Returns where to go on. */
+static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) {
+    for (int step = 0; step < RUNS_PER_TURN && page < pool->header->resident_end; step++) {
+        if (pool->pages[page].tag >= ZL_RUN_USED) {
+            page += pool->pages[page].pages;
+            continue;
+        }
+        uint32_t end = (uint32_t)zl_min(zl_buddy_free_end(pool, page), page + PUNCH_PAGES);
+        if (!end) { /* someone took these pages between our turns */
+            page++;
+            continue;
+        }
+        uint32_t warm = zl_resident_pages(pool, page, end - page);
+        if (warm > *keep_pages) {
+            uint32_t spared = (uint32_t)(*keep_pages / ZL_SLAB_PAGES * ZL_SLAB_PAGES);
+            punch(pool, page + spared, end);
+            *keep_pages = 0;
+            return end;
+        }
+        *keep_pages -= warm;
+        page = end;
+    }
+    return page;
+}
+
+static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
+    uint64_t keep_pages = target_pages;
+    for (uint32_t page = 0;; sched_yield()) {
+        zl_lock(pool);
+        bool done = page >= pool->header->resident_end || cached_pages(pool) <= target_pages;
+        if (!done) page = trim_some(pool, page, &keep_pages);
+        zl_unlock(pool);
+        if (done) return;
+    }
+}
+
+/* Goes a quarter below the limit, so that the walk is not repeated at each release. */
+void zl_trim(zl_pool_t *pool) {
+    zl_lock(pool);
+    bool over = zl_cache_is_over(pool);
+    uint64_t room = cache_room_pages(pool), reserved = pool->header->settings.reserved_bytes / ZL_PAGE_BYTES;
+    zl_unlock(pool);
+    if (over) trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)));
+}
+
+void zl_empty_cache(zl_pool_t *pool) {
+    zl_lock(pool);
+    ZL_SET(pool, pool->header->settings.reserved_bytes, 0);
+    zl_heap_free_empty_spans(pool, &pool->header->heap);
+    zl_unlock(pool);
+    trim_to(pool, 0);
+}

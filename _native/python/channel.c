@@ -1,0 +1,238 @@
+/* The Channel type: one process's end of a queue, with the waiting done so that Python's signal handlers run.
+ * A message is a pickle, or for a plain tensor just its handle and view. */
+#include "glue.h"
+
+#include <structmember.h>
+#include <unistd.h>
+
+enum { PICKLE_PROTO = 0x80, PLAIN_OBJECTS = 256, PLAIN_TEXT_BYTES = 16384 };
+
+typedef struct channel {
+    PyObject_HEAD
+    zl_lease_t *lease;
+    zl_port_t port;
+} channel_t;
+
+typedef zl_status_t attempt_t(channel_t *channel, void *argument);
+
+/* Returns 1 once `attempt` has succeeded, 0 when the time is up, and -1 with an exception. */
+static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, attempt_t *attempt, void *argument) {
+    double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
+    if (seconds == -1 && PyErr_Occurred()) return -1;
+    for (uint64_t deadline_ns = 0;;) {
+        uint32_t epoch = zl_queue_epoch(&channel->port, event);
+        zl_status_t status = attempt(channel, argument);
+        if (status == ZL_OK) return 1;
+        if (status != ZL_AGAIN) return zl_raise(status, channel->port.pool), -1;
+        uint64_t now_ns = zl_now_ns();
+        if (!deadline_ns) deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
+        if (now_ns >= deadline_ns) return 0;
+        if (PyErr_CheckSignals()) return -1;
+        ZL_TRACED("wait", Py_BEGIN_ALLOW_THREADS zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
+                  Py_END_ALLOW_THREADS);
+        if (PyErr_CheckSignals()) return -1;
+    }
+}
+
+typedef struct parcel {
+    zl_lease_t *message;
+    const uint32_t *blocks;
+    size_t count;
+} parcel_t;
+
+static zl_status_t try_put(channel_t *channel, void *argument) {
+    parcel_t *parcel = argument;
+    zl_status_t status = zl_queue_put(&channel->port, parcel->message->block, parcel->blocks, parcel->count);
+    if (status == ZL_OK) parcel->message->block = 0;
+    return status;
+}
+
+/* Consumes the message. */
+static PyObject *deliver(channel_t *channel, parcel_t parcel, PyObject *timeout) {
+    if (!parcel.message) return NULL;
+    int delivered = keep_trying(channel, ZL_WRITABLE, timeout, try_put, &parcel);
+    Py_DECREF(parcel.message);
+    if (!delivered) PyErr_SetNone(zl_hooks.full_error);
+    return delivered > 0 ? Py_NewRef(Py_True) : NULL;
+}
+
+static PyObject *put_tensor(channel_t *channel, zl_lease_t *lease, const zl_view_t *view, PyObject *timeout) {
+    char extra[sizeof *view];
+    uint32_t extra_bytes = (uint32_t)zl_view_write(view, extra);
+    zl_handle_t handle;
+    zl_name(lease->pool, lease->block, &handle);
+    zl_lease_t *message = zl_lease_allocate(lease->pool, sizeof handle + extra_bytes, ZL_MESSAGE);
+    if (message) zl_handle_write(&handle, extra, extra_bytes, message->address);
+    return deliver(channel, (parcel_t){message, &lease->block, 1}, timeout);
+}
+
+/* Whether `object` is a small tree of the types that every pickler treats alike. */
+static bool is_plain(PyObject *object, int *budget) {
+    if (--*budget < 0) return false;
+    if (object == Py_None || PyBool_Check(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) return true;
+    if (PyUnicode_CheckExact(object)) return PyUnicode_GetLength(object) <= PLAIN_TEXT_BYTES;
+    if (PyBytes_CheckExact(object)) return PyBytes_Size(object) <= PLAIN_TEXT_BYTES;
+    Py_ssize_t at = 0;
+    if (PyDict_CheckExact(object)) {
+        for (PyObject *key, *value; PyDict_Next(object, &at, &key, &value);)
+            if (!is_plain(key, budget) || !is_plain(value, budget)) return false;
+        return true;
+    }
+    bool tuple = PyTuple_CheckExact(object);
+    if (!tuple && !PyList_CheckExact(object)) return false;
+    for (; at < Py_SIZE(object); at++)
+        if (!is_plain(tuple ? PyTuple_GetItem(object, at) : PyList_GetItem(object, at), budget)) return false;
+    return true;
+}
+
+static PyObject *put_plain_object(channel_t *channel, PyObject *object, PyObject *timeout) {
+    PyObject *bytes;
+    ZL_TRACED("pickle", bytes = ZL_CALL(zl_hooks.dumps, object));
+    if (!bytes) return NULL;
+    zl_lease_t *message = zl_lease_allocate(channel->port.pool, (uint64_t)PyBytes_Size(bytes), ZL_MESSAGE);
+    if (message) memcpy(message->address, PyBytes_AsString(bytes), message->size_bytes);
+    Py_DECREF(bytes);
+    return deliver(channel, (parcel_t){message, NULL, 0}, timeout);
+}
+
+static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
+    if (!zl_expect_arguments(count, 2)) return NULL;
+    int budget = PLAIN_OBJECTS;
+    if (is_plain(args[0], &budget)) return put_plain_object(channel, args[0], args[1]);
+    zl_view_t view;
+    zl_lease_t *lease;
+    int plain = zl_describe(args[0], &view, &lease);
+    if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_False);
+    PyObject *result = lease->pool == channel->port.pool ? put_tensor(channel, lease, &view, args[1]) : Py_NewRef(Py_False);
+    Py_DECREF(lease);
+    return result;
+}
+
+/* The parts stay exported from the count to the copy, so none can change its size in between. */
+static zl_lease_t *gather(zl_pool_t *pool, PyObject *parts) {
+    Py_ssize_t count = PyList_Size(parts), taken = 0;
+    Py_buffer *buffers = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *buffers);
+    if (!buffers) return count < 0 ? NULL : (zl_lease_t *)PyErr_NoMemory();
+    uint64_t size_bytes = 0;
+    for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS); taken++)
+        size_bytes += (uint64_t)buffers[taken].len;
+    zl_lease_t *message = taken == count ? zl_lease_allocate(pool, size_bytes, ZL_MESSAGE) : NULL;
+    for (Py_ssize_t i = 0, at = 0; message && i < count; at += buffers[i++].len)
+        ZL_TRACED("copy", zl_copy_without_gil(message->address + at, buffers[i].buf, (size_t)buffers[i].len));
+    while (taken) PyBuffer_Release(&buffers[--taken]);
+    PyMem_Free(buffers);
+    return message;
+}
+
+static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
+    if (!zl_expect_arguments(count, 3) || (count = PyList_Size(args[1])) < 0) return NULL;
+    uint32_t *blocks = PyMem_Calloc((size_t)count, sizeof *blocks);
+    if (!blocks) return PyErr_NoMemory();
+    Py_ssize_t taken = 0;
+    for (zl_lease_t *lease; taken < count && (lease = zl_as_lease(PyList_GetItem(args[1], taken))); taken++)
+        blocks[taken] = lease->block;
+    PyObject *result = NULL;
+    if (taken == count) result = deliver(channel, (parcel_t){gather(channel->port.pool, args[0]), blocks, (size_t)count}, args[2]);
+    PyMem_Free(blocks);
+    return result;
+}
+
+static zl_status_t try_get(channel_t *channel, void *message) { return zl_queue_get(&channel->port, message); }
+
+static PyObject *open_message(zl_lease_t *message) {
+    if (message->size_bytes && (unsigned char)message->address[0] == PICKLE_PROTO) return ZL_CALL(zl_hooks.loads, message);
+    return zl_rebuild(message->address, message->size_bytes);
+}
+
+/* A message that cannot be unpickled is used up, as in the standard queue. One whose unpickling was only interrupted
+ * goes back to the front; so does one that a pending signal would make the caller drop on return. */
+static PyObject *get(channel_t *channel, PyObject *timeout) {
+    uint32_t block;
+    int got = keep_trying(channel, ZL_READABLE, timeout, try_get, &block);
+    if (!got) PyErr_SetNone(zl_hooks.empty_error);
+    zl_lease_t *message = got > 0 ? zl_lease_adopt(channel->port.pool, block) : NULL;
+    if (!message) return NULL;
+    PyObject *item;
+    ZL_TRACED("rebuild", item = open_message(message));
+    if (item ? PyErr_CheckSignals() : !PyErr_ExceptionMatches(PyExc_Exception)) {
+        zl_queue_unget(&channel->port, block);
+        Py_CLEAR(item);
+    }
+    Py_DECREF(message);
+    return item;
+}
+
+static zl_status_t is_finished(channel_t *channel, void *Py_UNUSED(nothing)) {
+    return zl_queue_unfinished(&channel->port) ? ZL_AGAIN : ZL_OK;
+}
+
+static PyObject *join(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    return keep_trying(channel, ZL_FINISHED, Py_None, is_finished, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    zl_status_t status = zl_queue_task_done(&channel->port);
+    return status ? zl_raise(status, channel->port.pool) : Py_NewRef(Py_None);
+}
+
+static PyObject *length(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(zl_queue_length(&channel->port));
+}
+
+static PyObject *watch(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    zl_queue_watch(&channel->port);
+    Py_RETURN_NONE;
+}
+
+static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    zl_lease_t *lease;
+    int bell;
+    if (!PyArg_ParseTuple(args, "O!i", zl_lease_type, &lease, &bell)) return NULL;
+    channel_t *channel = PyObject_New(channel_t, type);
+    if (!channel) return NULL;
+    channel->lease = (zl_lease_t *)Py_NewRef((PyObject *)lease);
+    channel->port = (zl_port_t){.pool = lease->pool, .queue = lease->block, .bell = bell};
+    return (PyObject *)channel;
+}
+
+static void channel_dealloc(channel_t *channel) {
+    PyTypeObject *type = Py_TYPE((PyObject *)channel);
+    close(channel->port.bell);
+    Py_DECREF(channel->lease);
+    PyObject_Free(channel);
+    Py_DECREF(type);
+}
+
+static PyObject *new_queue(PyObject *Py_UNUSED(module), PyObject *capacity) {
+    uint64_t items = capacity == Py_None ? UINT64_MAX : PyLong_AsUnsignedLongLong(capacity);
+    zl_lease_t *lease = PyErr_Occurred() ? NULL : zl_lease_allocate(zl_home(), ZL_QUEUE_BYTES, ZL_QUEUE);
+    if (lease) zl_queue_init(lease->pool, lease->block, items);
+    return (PyObject *)lease;
+}
+
+int zl_install_channels(PyObject *module) {
+    static PyMemberDef members[] = {
+        {"lease", T_OBJECT, offsetof(channel_t, lease), READONLY, NULL},
+        {"bell", T_INT, offsetof(channel_t, port.bell), READONLY, NULL},
+        {0},
+    };
+    static PyMethodDef methods[] = {
+        {"put_if_plain", ZL_FAST(put_if_plain)},
+        {"put_pickle", ZL_FAST(put_pickle)},
+        {"get", (PyCFunction)get, METH_O, NULL},
+        {"join", (PyCFunction)join, METH_NOARGS, NULL},
+        {"task_done", (PyCFunction)task_done, METH_NOARGS, NULL},
+        {"length", (PyCFunction)length, METH_NOARGS, NULL},
+        {"watch", (PyCFunction)watch, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, channel_new}, {Py_tp_dealloc, channel_dealloc}, {Py_tp_members, members}, {Py_tp_methods, methods}, {0},
+    };
+    static PyType_Spec spec = {"zerolink_mp._native.Channel", sizeof(channel_t), 0, Py_TPFLAGS_DEFAULT, slots};
+    static PyMethodDef functions[] = {{"new_queue", new_queue, METH_O, NULL}, {0}};
+    PyObject *type = PyType_FromSpec(&spec);
+    int failed = !type || PyModule_AddType(module, (PyTypeObject *)type) || PyModule_AddFunctions(module, functions);
+    Py_XDECREF(type);
+    return failed;
+}

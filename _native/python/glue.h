@@ -1,0 +1,84 @@
+/* The calls that Python makes for each tensor or message. They use CPython's stable ABI rather than cffi, because
+ * - a lease must become an object in the call that takes it, or a KeyboardInterrupt could lose it, and
+ * - cffi drops the GIL around every call, which costs more than the call.
+ * Everything here runs with the GIL, except the DLPack deleter. _native.pyi describes the result. */
+#ifndef ZL_GLUE_H
+#define ZL_GLUE_H
+
+#include <Python.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+
+/* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
+#define ZL_HOOKS(X)                                                                                                  \
+    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) X(view) \
+    X(pool_unusual) X(dumps) X(loads) X(empty_error) X(full_error)
+#define ZL_NAMES(X)                                                                                                  \
+    X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer) X(data_ptr) X(dtype) X(is_neg) X(nbytes) X(requires_grad) \
+    X(resizable) X(storage_offset) X(untyped_storage)
+#define ZL_FIELD(name) PyObject *name;
+extern struct zl_hooks {
+    ZL_HOOKS(ZL_FIELD)
+} zl_hooks;
+extern struct zl_names {
+    ZL_NAMES(ZL_FIELD)
+} zl_names;
+
+#define ZL_CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
+#define ZL_METHOD(object, name) PyObject_CallMethodObjArgs(object, zl_names.name, NULL)
+#define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
+
+/* module.c */
+void *zl_raise(zl_status_t status, zl_pool_t *pool); /* returns NULL */
+bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
+int zl_take_truth(PyObject *result);       /* these two consume `result`, and give -1 for NULL */
+int64_t zl_take_integer(PyObject *result);
+
+/* A profiler may bind `tracer`: tracer(phase) starts a phase, and returns what to call at its end. */
+PyObject *zl_trace_begin(const char *phase);
+void zl_trace_end(PyObject *end);
+#define ZL_TRACED(phase, ...)                                            \
+    do {                                                                 \
+        PyObject *end_ = zl_hooks.tracer ? zl_trace_begin(phase) : NULL; \
+        __VA_ARGS__;                                                     \
+        if (end_) zl_trace_end(end_);                                    \
+    } while (0)
+
+/* lease.c. A Lease is one reference to a block and one use of its pool. */
+typedef struct zl_lease {
+    PyObject_HEAD
+    zl_pool_t *pool;
+    char *address;
+    uint64_t size_bytes;
+    uint32_t block; /* 0 once the reference has been handed to a queue */
+} zl_lease_t;
+
+extern PyTypeObject *zl_lease_type;
+int zl_install_leases(PyObject *module);
+zl_pool_t *zl_home(void);
+zl_lease_t *zl_as_lease(PyObject *object);
+zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a reference, also when it fails */
+zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind);
+zl_lease_t *zl_lease_claim(const char *bytes, size_t size_bytes, zl_kind_t kind);
+void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
+
+/* storage.c */
+int zl_install_storages(PyObject *module);
+int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a storage outside the pool */
+zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
+PyObject *zl_storage_over(zl_lease_t *lease);
+/* The tensor that the block's new storage was made with; or None, if the block has a storage here already. */
+PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
+
+/* tensor.c */
+int zl_install_tensors(PyObject *module);
+int zl_describe(PyObject *tensor, zl_view_t *view, zl_lease_t **lease); /* 1: plain and now pooled; 0: not plain */
+PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
+
+/* channel.c */
+int zl_install_channels(PyObject *module);
+
+#endif

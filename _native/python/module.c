@@ -1,0 +1,91 @@
+/* Adding the hand-written calls to the module that cffi made, and what they all share. */
+#include "glue.h"
+
+struct zl_hooks zl_hooks;
+struct zl_names zl_names;
+
+void *zl_raise(zl_status_t status, zl_pool_t *pool) {
+    PyObject *error = PyObject_CallFunction(zl_hooks.error, "iKi", status, (unsigned long long)(uintptr_t)pool, errno);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return NULL;
+}
+
+bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected) {
+    if (given != expected) PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
+    return given == expected;
+}
+
+int zl_take_truth(PyObject *result) {
+    int truth = result ? PyObject_IsTrue(result) : -1;
+    Py_XDECREF(result);
+    return truth;
+}
+
+int64_t zl_take_integer(PyObject *result) {
+    int64_t value = result ? PyLong_AsLongLong(result) : -1;
+    Py_XDECREF(result);
+    return value;
+}
+
+/* A profiler must not change the outcome of a transfer, so its errors are only reported, and Ctrl-C is put off. */
+static void set_tracer_error_aside(void) {
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+    } else {
+        PyErr_WriteUnraisable(NULL);
+    }
+}
+
+PyObject *zl_trace_begin(const char *phase) {
+    PyObject *tracer = Py_NewRef(zl_hooks.tracer), *end = PyObject_CallFunction(tracer, "s", phase);
+    if (!end) set_tracer_error_aside();
+    Py_DECREF(tracer);
+    return end;
+}
+
+void zl_trace_end(PyObject *end) {
+    PyObject *type, *value, *traceback;
+    int error = errno;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (zl_take_truth(PyObject_CallNoArgs(end)) < 0) set_tracer_error_aside();
+    Py_DECREF(end);
+    PyErr_Restore(type, value, traceback);
+    errno = error;
+}
+
+static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), PyObject *hooks) {
+    Py_ssize_t known = 0;
+#define BIND(name)                                                       \
+    {                                                                    \
+        PyObject *hook = hooks ? PyDict_GetItemString(hooks, #name) : NULL, *old = zl_hooks.name; \
+        if (hook) {                                                      \
+            zl_hooks.name = hook == Py_None ? NULL : Py_NewRef(hook);    \
+            Py_XDECREF(old);                                             \
+            known++;                                                     \
+        }                                                                \
+    }
+    ZL_HOOKS(BIND)
+    if (hooks && known != PyDict_Size(hooks)) return PyErr_Format(PyExc_TypeError, "unknown hook among %R", hooks);
+    Py_RETURN_NONE;
+}
+
+static int install(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"bind", (PyCFunction)(void (*)(void))bind, METH_VARARGS | METH_KEYWORDS, NULL},
+        {0},
+    };
+#define INTERN(name) \
+    if (!(zl_names.name = PyUnicode_InternFromString(#name))) return -1;
+    ZL_NAMES(INTERN)
+    return PyModule_AddFunctions(module, functions) || zl_install_leases(module) || zl_install_storages(module) ||
+           zl_install_tensors(module) || zl_install_channels(module);
+}
+
+/* Called through cffi, so without the GIL. */
+void zl_python_install(uintptr_t module) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    if (!zl_lease_type && install((PyObject *)module)) PyErr_WriteUnraisable((PyObject *)module);
+    PyGILState_Release(gil);
+}

@@ -1,0 +1,226 @@
+/* Torch storages over blocks: making one, finding it again, and moving one into the pool.
+ *
+ * The DLPack deleter holds the block for as long as torch holds the pointer. Identity is kept apart from that: the
+ * storage carries its Lease as an attribute, and a weak reference leads back from the block. Torch can point a storage
+ * elsewhere, so neither is believed unless the addresses still agree. */
+#include "glue.h"
+
+#include <unistd.h>
+
+#include "dlpack.h"
+
+static PyObject *storages; /* block -> weak reference; an entry is replaced when the block's record is reused */
+static PyObject *moving;   /* storage -> the thread that is copying it */
+
+typedef struct loan {
+    dl_managed_t managed;
+    zl_pool_t *pool;
+    uint32_t block;
+    zl_view_t view;
+} loan_t;
+
+/* On any thread, with or without the GIL, and perhaps after the interpreter has gone. */
+static void end_loan(dl_managed_t *managed) {
+    loan_t *loan = (loan_t *)managed;
+    zl_release(loan->pool, loan->block);
+    zl_unuse_pool(loan->pool);
+    free(loan);
+}
+
+static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+    const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
+    if (!exchange) return NULL;
+    loan_t *loan = malloc(sizeof *loan);
+    if (!loan) return PyErr_NoMemory();
+    loan->pool = lease->pool;
+    loan->block = lease->block;
+    loan->view = *view;
+    loan->managed = (dl_managed_t){
+        .major = DL_MAJOR_VERSION,
+        .deleter = end_loan,
+        .tensor = {.data = lease->address,
+                   .device_type = DL_CPU,
+                   .ndim = (int32_t)view->ndim,
+                   .dtype = {(uint8_t)dlpack_code, (uint8_t)(8 * view->item_bytes), 1},
+                   .shape = loan->view.shape,
+                   .strides = loan->view.strides},
+    };
+    zl_retain(lease->pool, lease->block);
+    zl_use_pool(lease->pool);
+    void *tensor;
+    /* After a failure torch may or may not have called the deleter. Doubt delays reuse. */
+    return exchange->import_managed(&loan->managed, &tensor) ? NULL : tensor;
+}
+
+static PyObject *anonymous_storage(zl_lease_t *lease) {
+    zl_view_t bytes = {.item_bytes = 1, .ndim = 1, .shape = {(int64_t)lease->size_bytes}, .strides = {1}};
+    PyObject *tensor = lend(lease, &bytes, DL_UINT), *storage = tensor ? ZL_METHOD(tensor, untyped_storage) : NULL;
+    Py_XDECREF(tensor);
+    return storage;
+}
+
+int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
+    PyObject *noted = PyObject_GetAttr(storage, zl_names._zerolink_lease);
+    *lease = NULL;
+    if (!noted) return -1;
+    int64_t address = Py_TYPE(noted) == zl_lease_type ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : 0;
+    if (address > 0 && (uintptr_t)address == (uintptr_t)((zl_lease_t *)noted)->address)
+        *lease = (zl_lease_t *)noted;
+    else
+        Py_DECREF(noted);
+    return address == -1 ? -1 : 0;
+}
+
+static PyObject *key_of(const zl_lease_t *lease) {
+    return PyLong_FromUnsignedLongLong((uint64_t)lease->block * ZL_MAX_POOLS + lease->pool->slot);
+}
+
+/* The storage that this process has over the block, or None. */
+static PyObject *known_storage(const zl_lease_t *lease, PyObject *key) {
+    PyObject *weak = PyDict_GetItem(storages, key), *storage = weak ? PyObject_CallNoArgs(weak) : Py_NewRef(Py_None);
+    if (!storage || storage == Py_None) return storage;
+    zl_lease_t *current;
+    int failed = zl_lease_of(storage, &current);
+    bool same = current && current->pool == lease->pool && current->block == lease->block;
+    Py_XDECREF((PyObject *)current);
+    if (same) return storage;
+    Py_DECREF(storage);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+/* Makes `storage` the block's storage, unless another thread has been faster. Returns the one that stands.
+ * What may start the garbage collector, and so let other threads run, comes before the look. */
+static PyObject *introduce(zl_lease_t *lease, PyObject *storage) {
+    PyObject *key = key_of(lease), *weak = key ? PyWeakref_NewRef(storage, NULL) : NULL, *standing = NULL;
+    if (weak && !PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease)) standing = known_storage(lease, key);
+    if (standing == Py_None) {
+        Py_DECREF(standing);
+        standing = PyDict_SetItem(storages, key, weak) ? NULL : Py_NewRef(storage);
+    }
+    Py_XDECREF(key);
+    Py_XDECREF(weak);
+    return standing;
+}
+
+/* With no reference here but the caller's, there can be no storage yet. */
+static bool may_have_storage(const zl_lease_t *lease) { return lease->pool->references[lease->block] > 1; }
+
+PyObject *zl_storage_over(zl_lease_t *lease) {
+    PyObject *key = key_of(lease), *storage = key ? known_storage(lease, key) : NULL;
+    Py_XDECREF(key);
+    if (storage != Py_None) return storage;
+    Py_DECREF(storage);
+    if (!(storage = anonymous_storage(lease))) return NULL;
+    PyObject *standing = introduce(lease, storage);
+    Py_DECREF(storage);
+    return standing;
+}
+
+PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+    if (may_have_storage(lease)) Py_RETURN_NONE;
+    PyObject *tensor = lend(lease, view, dlpack_code), *storage = tensor ? ZL_METHOD(tensor, untyped_storage) : NULL;
+    PyObject *standing = storage ? introduce(lease, storage) : NULL;
+    PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
+    Py_XDECREF(standing);
+    Py_XDECREF(storage);
+    Py_XDECREF(tensor);
+    return result;
+}
+
+/* Two threads that moved one storage would each free the buffer that the other is reading. */
+static int start_moving(PyObject *storage) {
+    for (PyObject *mover; (mover = PyDict_GetItem(moving, storage));) {
+        if (PyLong_AsUnsignedLong(mover) == PyThread_get_thread_ident()) {
+            PyErr_SetString(PyExc_RuntimeError, "cannot send a tensor from a finalizer or signal handler that interrupted "
+                                                "the first send of the same storage. Share the tensor beforehand.");
+            return -1;
+        }
+        Py_BEGIN_ALLOW_THREADS
+        usleep(200);
+        Py_END_ALLOW_THREADS
+        if (PyErr_CheckSignals()) return -1;
+    }
+    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    int result = thread ? PyDict_SetItem(moving, storage, thread) : -1;
+    Py_XDECREF(thread);
+    return result;
+}
+
+static void stop_moving(PyObject *storage) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyDict_DelItem(moving, storage); /* already gone if we are the child of a fork since the start */
+    PyErr_Restore(type, value, traceback);
+}
+
+/* The storage is introduced before the swap, which it takes to make that true, so no thread sees half a move. */
+static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, bool keep_old_buffer) {
+    PyObject *standing = introduce(lease, storage);
+    if (!standing) return -1;
+    Py_DECREF(standing);
+    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+    int64_t from = size_bytes < 0 ? -1 : zl_take_integer(ZL_METHOD(storage, data_ptr));
+    if (from == -1) return -1;
+    if (!from || (uint64_t)size_bytes != lease->size_bytes) {
+        PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory, or that another thread is resizing");
+        return -1;
+    }
+    ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
+    if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
+    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    return keep_old_buffer ? PyObject_SetAttr(storage, zl_names._zerolink_old_buffer, donor) : 0;
+}
+
+zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
+    zl_lease_t *lease;
+    PyObject *donor = NULL;
+    if (start_moving(storage)) return NULL;
+    if (!zl_lease_of(storage, &lease) && !lease) {
+        int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+        if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
+        if (lease && (!(donor = anonymous_storage(lease)) || copy_and_swap(storage, lease, donor, keep_old_buffer)))
+            Py_CLEAR(lease);
+    }
+    stop_moving(storage);
+    Py_XDECREF(donor);
+    return lease;
+}
+
+static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {
+    zl_lease_t *lease;
+    return zl_lease_of(storage, &lease) ? NULL : lease ? (PyObject *)lease : Py_NewRef(Py_None);
+}
+
+static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
+    return zl_as_lease(lease) ? zl_storage_over((zl_lease_t *)lease) : NULL;
+}
+
+static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_True) : NULL;
+}
+
+static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) {
+    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+    zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
+    int64_t from = lease ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : -1;
+    if (from == 0) PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory");
+    if (from <= 0) {
+        Py_XDECREF((PyObject *)lease);
+        return NULL;
+    }
+    ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
+    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    return (PyObject *)lease;
+}
+
+int zl_install_storages(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"lease_of", lease_of, METH_O, NULL},
+        {"storage_over", storage_over, METH_O, NULL},
+        {"move", ZL_FAST(move)},
+        {"copy_of", copy_of, METH_O, NULL},
+        {0},
+    };
+    return !(storages = PyDict_New()) || !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
+           PyModule_AddFunctions(module, functions);
+}

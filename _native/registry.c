@@ -1,0 +1,88 @@
+/* The pools that this process has mapped. */
+#include "internal.h"
+
+static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+static zl_pool_t *pools[ZL_MAX_POOLS];
+
+void zl_process_lock(void) { pthread_mutex_lock(&process_lock); }
+void zl_process_unlock(void) { pthread_mutex_unlock(&process_lock); }
+
+static void for_each_pool(void (*visit)(zl_pool_t *)) {
+    for (unsigned slot = 0; slot < ZL_MAX_POOLS; slot++)
+        if (pools[slot]) visit(pools[slot]);
+}
+
+static void before_fork(void) {
+    zl_process_lock();
+    for_each_pool(zl_before_fork);
+}
+
+static void after_fork_in_parent(void) {
+    for_each_pool(zl_after_fork_in_parent);
+    zl_process_unlock();
+}
+
+static void after_fork_in_child(void) {
+    for_each_pool(zl_after_fork_in_child);
+    zl_process_unlock();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+static zl_pool_t *find(uint64_t id) {
+    for (unsigned slot = 0; slot < ZL_MAX_POOLS; slot++) {
+        if (pools[slot] && zl_id(pools[slot]) == id) {
+            zl_use_pool(pools[slot]);
+            return pools[slot];
+        }
+    }
+    return NULL;
+}
+
+zl_pool_t *zl_find_pool(uint64_t id) {
+    zl_process_lock();
+    zl_pool_t *pool = find(id);
+    zl_process_unlock();
+    return pool;
+}
+
+/* A pool is mapped once in a process, so that a block has one address: a second mapping gives way to the first. */
+zl_status_t zl_register(zl_pool_t **pool) {
+    zl_pool_t *fresh = *pool;
+    zl_process_lock();
+    *pool = find(zl_id(fresh));
+    for (unsigned slot = 0; !*pool && slot < ZL_MAX_POOLS; slot++) {
+        if (!pools[slot]) {
+            fresh->slot = slot;
+            *pool = pools[slot] = fresh;
+        }
+    }
+    zl_process_unlock();
+    if (*pool != fresh) zl_unmap(fresh);
+    return *pool ? ZL_OK : ZL_NO_POOLS;
+}
+
+void zl_use_pool(zl_pool_t *pool) { atomic_fetch_add_explicit(&pool->uses, 1, memory_order_relaxed); }
+void zl_unuse_pool(zl_pool_t *pool) { atomic_fetch_sub_explicit(&pool->uses, 1, memory_order_release); }
+
+static bool has_unread_tickets(zl_pool_t *pool) {
+    zl_lock(pool);
+    uint32_t ticket = pool->members[pool->member].outbox_ticket;
+    bool unread = ticket && pool->blocks[pool->tickets[ticket].block].first;
+    zl_unlock(pool);
+    return unread;
+}
+
+static void close_if_idle(zl_pool_t *pool) {
+    if (pool->uses || has_unread_tickets(pool)) return;
+    pools[pool->slot] = NULL;
+    zl_unmap(pool);
+}
+
+void zl_close_idle_pools(void) {
+    zl_process_lock();
+    for_each_pool(close_if_idle);
+    zl_process_unlock();
+}
