@@ -1,0 +1,135 @@
+"""``import zerolink_mp as mp``: torch.multiprocessing, with tensors passed through pooled shared memory."""
+
+from multiprocessing import (
+    Array,
+    AuthenticationError,
+    Barrier,
+    BoundedSemaphore,
+    BufferTooShort,
+    Condition,
+    Event,
+    Lock,
+    Manager,
+    Pipe,
+    Process,
+    ProcessError,
+    RawArray,
+    RawValue,
+    RLock,
+    Semaphore,
+    TimeoutError,
+    Value,
+    active_children,
+    allow_connection_pickling,
+    cpu_count,
+    current_process,
+    freeze_support,
+    get_all_start_methods,
+    get_logger,
+    get_start_method,
+    log_to_stderr,
+    parent_process,
+    reducer,
+    set_executable,
+    set_forkserver_preload,
+    set_start_method,
+)
+from typing import Any as _Any
+
+import torch.multiprocessing as _torch_multiprocessing
+from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strategy, set_sharing_strategy
+
+from . import reductions
+from ._channels.contexts import JoinableQueue, Pool, Queue, SimpleQueue, get_context
+from ._control import configure, empty_async, empty_cache, reserve, stats
+from ._errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
+from ._loader import with_worker_init, worker_init_fn
+from ._memory.statistics import Stats
+from ._sharing import empty, empty_like, is_pooled, share
+from .reductions import init_reductions
+from .spawn import (
+    ENV_VAR_PARALLEL_START,
+    ProcessContext,
+    ProcessExitedException,
+    ProcessRaisedException,
+    SpawnContext,
+    spawn,
+    start_processes,
+)
+
+__all__ = [
+    "ENV_VAR_PARALLEL_START",
+    "Array",
+    "AuthenticationError",
+    "Barrier",
+    "BoundedSemaphore",
+    "BufferTooShort",
+    "Condition",
+    "Event",
+    "HandleError",
+    "IntegrityError",
+    "JoinableQueue",
+    "LeaseExpiredError",
+    "Lock",
+    "Manager",
+    "Pipe",
+    "Pool",
+    "PoolExhaustedError",
+    "Process",
+    "ProcessContext",
+    "ProcessError",
+    "ProcessExitedException",
+    "ProcessRaisedException",
+    "Queue",
+    "RLock",
+    "RawArray",
+    "RawValue",
+    "Semaphore",
+    "SimpleQueue",
+    "SpawnContext",
+    "Stats",
+    "TimeoutError",
+    "Value",
+    "active_children",
+    "allow_connection_pickling",
+    "configure",
+    "cpu_count",
+    "current_process",
+    "empty",
+    "empty_async",
+    "empty_cache",
+    "empty_like",
+    "freeze_support",
+    "get_all_sharing_strategies",
+    "get_all_start_methods",
+    "get_context",
+    "get_logger",
+    "get_sharing_strategy",
+    "get_start_method",
+    "init_reductions",
+    "is_pooled",
+    "log_to_stderr",
+    "parent_process",
+    "reducer",
+    "reductions",
+    "reserve",
+    "set_executable",
+    "set_forkserver_preload",
+    "set_sharing_strategy",
+    "set_start_method",
+    "share",
+    "spawn",
+    "start_processes",
+    "stats",
+    "with_worker_init",
+    "worker_init_fn",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    """Whatever else this version of torch.multiprocessing has."""
+    if name in ("pool", "queue"):
+        return __import__(f"{__name__}.{name}", fromlist=[name])
+    if not name.startswith("__") and hasattr(_torch_multiprocessing, name):
+        return getattr(_torch_multiprocessing, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,157 @@
+"""Queue and JoinableQueue, with their messages in the pool, and SimpleQueue, with its tickets there."""
+
+from __future__ import annotations
+
+import multiprocessing.queues
+import operator
+import os
+import select
+import time
+from multiprocessing import context, reduction, util
+from types import GenericAlias
+from typing import Any
+
+from .._memory import lib, native
+from .._tensors import pickling, worker
+from .._tensors.reduce import Block, Envelope
+from . import message
+
+_UNBOUNDED = 2**31 - 1  # what the standard queue reports
+
+
+class _End:
+    """Stands where the standard queue has the ends of a pipe, as far as programs use them."""
+
+    def __init__(self, channel: native.Channel) -> None:
+        self._channel = channel
+        self.closed = False
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while the queue has messages."""
+        self._channel.watch()
+        return self._channel.bell
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._channel.length():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            bell = select.poll()
+            bell.register(self.fileno(), select.POLLIN)
+            bell.poll(1000 * min(left, 0.05))
+        return True
+
+    def recv(self) -> Any:
+        return self._channel.get(None)
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+    """The standard queue's interface. It has no feeder thread: when ``put()`` returns, the item is in the queue."""
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+    _thread = None
+
+    def __init__(self, maxsize: int = 0, *, ctx: Any = None) -> None:
+        self._maxsize = min(operator.index(maxsize), _UNBOUNDED) if maxsize > 0 else _UNBOUNDED
+        lease = native.new_queue(self._maxsize if maxsize > 0 else None)
+        self._open(lease, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+
+    def _open(self, lease: native.Lease, bell: int) -> None:
+        self._channel = native.Channel(lease, bell)
+        self._reader, self._writer = _End(self._channel), _End(self._channel)
+        self._closed = False
+        util.register_after_fork(self, Queue._after_fork)
+
+    def _after_fork(self) -> None:
+        self._closed = False
+
+    def __getstate__(self) -> Any:
+        context.assert_spawning(self)
+        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), reduction.DupFd(self._channel.bell)
+
+    def __setstate__(self, state: Any) -> None:
+        self._maxsize, lease, inherited = state
+        bell = inherited.detach()
+        os.set_inheritable(bell, False)
+        self._open(lease, bell)
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+        if not self._channel.put_if_plain(obj, timeout if block else 0):
+            self._put_pickled(obj, timeout if block else 0)
+
+    def _put_pickled(self, obj: Any, timeout: float | None) -> None:
+        loader = worker.current()
+        if loader is None or loader.result_queue is not self:
+            message.send(self._channel, obj, timeout)
+            return
+        try:
+            message.send(self._channel, obj, timeout, trim_slices=True)
+        except Exception:
+            message.send(self._channel, loader.report_of_failure(obj), timeout)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+        return self._channel.get(timeout if block else 0)
+
+    def qsize(self) -> int:
+        return self._channel.length()
+
+    def empty(self) -> bool:
+        return not self._channel.length()
+
+    def full(self) -> bool:
+        return self._channel.length() >= self._maxsize
+
+    def close(self) -> None:
+        self._closed = True
+
+    def join_thread(self) -> None:
+        assert self._closed, f"Queue {self!r} not closed"
+
+    def cancel_join_thread(self) -> None:
+        """Nothing is ever waiting to be flushed."""
+
+
+class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignore[type-arg]
+    def task_done(self) -> None:
+        self._channel.task_done()
+
+    def join(self) -> None:
+        self._channel.join()
+
+
+class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
+    """The standard SimpleQueue. An unread tensor lasts as long as any process has the queue."""
+
+    _wlock: Any
+    _writer: Any
+
+    def __init__(self, *, ctx: Any = None) -> None:
+        super().__init__(ctx=ctx or multiprocessing.get_context())
+        self._scope = native.allocate(0, lib.ZL_SCOPE)
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), Block(self._scope, lib.ZL_SCOPE)
+
+    def __setstate__(self, state: Any) -> None:
+        standard, self._scope = state
+        super().__setstate__(standard)
+
+    def put(self, obj: Any) -> None:
+        self._send(obj, self._wlock)
+
+    def _send(self, obj: Any, lock: Any) -> None:
+        envelope = Envelope(self._scope)
+        data = pickling.dumps_in(envelope, obj)
+        try:
+            with lock:
+                self._writer.send_bytes(data)
+        except OSError:
+            envelope.discard()
+            raise

@@ -1,0 +1,25 @@
+"""The exceptions of our own."""
+
+
+class PoolExhaustedError(MemoryError):
+    """The pool, the cgroup or the machine has no room for a block. Nothing has been changed."""
+
+    __module__ = "zerolink_mp"
+
+
+class HandleError(RuntimeError):
+    """A received handle is damaged, comes from another version, or names a pool that cannot be reached."""
+
+    __module__ = "zerolink_mp"
+
+
+class LeaseExpiredError(HandleError):
+    """A received handle names memory that has since been freed."""
+
+    __module__ = "zerolink_mp"
+
+
+class IntegrityError(RuntimeError):
+    """With ``verify`` on: a tensor's bytes changed between its send and its receipt."""
+
+    __module__ = "zerolink_mp"

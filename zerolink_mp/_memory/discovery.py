@@ -1,0 +1,83 @@
+"""Reaching a pool through the descriptor that a living member has open. Only the pool's own user gets in."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from .._errors import HandleError, LeaseExpiredError
+
+_LINK_PREFIX = "/memfd:zerolink-"
+
+
+def file_name(pool_id: int) -> str:
+    return f"zerolink-{pool_id:016x}"
+
+
+def _pool_id_at(path: str) -> int | None:
+    link = os.readlink(path).removesuffix(" (deleted)")
+    try:
+        return int(link.removeprefix(_LINK_PREFIX), 16) if link.startswith(_LINK_PREFIX) else None
+    except ValueError:
+        return None
+
+
+def open_descriptors() -> Iterator[tuple[int, str]]:
+    """The pool id and the /proc path of each pool descriptor in this user's processes."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            fds = os.listdir(f"/proc/{pid}/fd") if os.stat(f"/proc/{pid}").st_uid == os.geteuid() else []
+        except OSError:
+            continue
+        for fd in fds:
+            path, pool_id = f"/proc/{pid}/fd/{fd}", None
+            with contextlib.suppress(OSError):
+                pool_id = _pool_id_at(path)
+            if pool_id is not None:
+                yield pool_id, path
+
+
+def open_at(path: str, pool_id: int) -> int | None:
+    """A descriptor of our own for that pool, or None if `path` no longer leads to it."""
+    try:
+        if _pool_id_at(path) != pool_id:
+            return None
+        fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    if os.fstat(fd).st_uid != os.geteuid():
+        os.close(fd)
+        raise PermissionError(f"{path} belongs to another user")
+    # The number may have been reused between the look and the open.
+    if _pool_id_at(f"/proc/self/fd/{fd}") == pool_id:
+        return fd
+    os.close(fd)
+    return None
+
+
+def find(pool_id: int) -> int | None:
+    """A descriptor for that pool, from whichever process has one."""
+    for found, path in open_descriptors():
+        with contextlib.suppress(PermissionError):
+            if found == pool_id and (fd := open_at(path, pool_id)) is not None:
+                return fd
+    return None
+
+
+def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
+    """A descriptor for the pool that a handle names."""
+    fd = refusal = None
+    try:
+        fd = open_at(f"/proc/{sender_pid}/fd/{sender_fd}", pool_id)
+    except PermissionError as error:
+        refusal = error
+    if fd is not None or (fd := find(pool_id)) is not None:
+        return fd
+    if refusal:
+        raise HandleError(
+            f"cannot join the pool of pid {sender_pid}: permission denied. Only processes of the same user can share "
+            "a pool. Run both sides as one user, or send the data by value, as a NumPy array or with torch.save()."
+        ) from refusal
+    raise LeaseExpiredError(
+        f"cannot find the pool of pid {sender_pid}: its processes have all ended, or run on another machine or in "
+        "another PID namespace. Import zerolink_mp in a process that outlives the message, such as the parent."
+    )

@@ -1,0 +1,97 @@
+"""What happens when the warm pages do not suffice: sweep, grow, give back the cache, and at last refuse."""
+
+from __future__ import annotations
+
+import contextlib
+
+from .._errors import PoolExhaustedError
+from . import arguments, machine
+from .extension import lib, native
+from .failures import error_for
+from .pool import Holder, Pool
+from .settings import format_size
+
+_MARGIN_BYTES = 32 << 20
+_ERRAND_BYTES = 64 << 10
+_REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
+
+
+def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
+    result = native.try_allocate(pool.address, nbytes, kind, False)
+    if result != lib.ZL_COLD:
+        return result
+    # A small message may be the one that reports the shortage.
+    if (kind == lib.ZL_DATA or nbytes > _ERRAND_BYTES) and nbytes + _MARGIN_BYTES > machine.headroom()[0]:
+        return int(lib.ZL_NO_MEMORY)
+    return native.try_allocate(pool.address, nbytes, kind, True)
+
+
+def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
+    pool = Pool(pool_address)
+    pool.descriptor()
+    arguments.settle()
+    lib.zl_sweep(pool.c, False)
+    result = _attempt(pool, nbytes, kind)
+    if isinstance(result, int):
+        pool.sweep()
+        lib.zl_empty_cache(pool.c)
+        result = _attempt(pool, nbytes, kind)
+    if isinstance(result, int):
+        raise _refusal(pool, nbytes, result)
+    return result
+
+
+def _describe(holder: Holder) -> str:
+    import psutil
+
+    name = ""
+    with contextlib.suppress(psutil.Error):
+        name = f" ({psutil.Process(holder.pid).name()!a})"
+    return f"pid {holder.pid}{name} holds {format_size(holder.held_bytes)}"
+
+
+def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
+    figures = pool.figures()
+    if status == lib.ZL_LIMIT:
+        cause = f"the pool's limit is {format_size(pool.settings().limit_bytes)}"
+        remedy = "raise the limit with zerolink_mp.configure(limit=...) or ZEROLINK_LIMIT."
+    elif status == lib.ZL_NO_MEMORY:
+        room, whose = machine.headroom()
+        cause, remedy = f"{whose} has only {format_size(room)} left", "give the job more memory."
+    elif status == lib.ZL_NO_SPACE:
+        cause = f"the pool's {format_size(figures.space_bytes)} of address space has no free run that long"
+        remedy = "raise ulimit -v and ulimit -f."
+    elif status == lib.ZL_NO_BLOCKS:
+        cause, remedy = f"a pool has at most {figures.max_blocks:,} blocks", "stack small tensors into larger ones."
+    else:
+        return error_for(status, pool.address)
+    holders = [holder for holder in pool.holders() if holder.held_bytes]
+    shares = [_describe(holder) for holder in holders[:5]]
+    if len(holders) > 5:
+        shares.append(f"{len(holders) - 5} more processes hold less")
+    if (unread := figures.live_bytes - sum(holder.held_bytes for holder in holders)) > 0:
+        shares.append(f"at least {format_size(unread)} is in unread messages")
+    return PoolExhaustedError(
+        f"cannot allocate {format_size(nbytes)} on cpu: {cause}, and {format_size(figures.live_bytes)} is leased"
+        f"{': ' if shares else ''}{', '.join(shares)}.\n{_REMEDY}{remedy}"
+    )
+
+
+def reserve(pool: Pool, nbytes: int) -> None:
+    """Warms `nbytes` of free pages, in the order in which the allocator will come to them, and keeps them warm."""
+    before = pool.settings().reserved_bytes
+    if pool.figures().used_bytes + nbytes > pool.settings().limit_bytes:
+        pool.sweep()
+        if pool.figures().used_bytes + nbytes > pool.settings().limit_bytes:
+            raise _refusal(pool, nbytes, lib.ZL_LIMIT)
+    slab_bytes = 2 << 20
+    pool.change_settings(reserved_bytes=max(before, nbytes + 2 * slab_bytes))
+    slabs = []
+    try:
+        for start in range(0, nbytes, slab_bytes):
+            slabs.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_SCOPE))
+    except BaseException:
+        pool.change_settings(reserved_bytes=before)
+        raise
+    finally:
+        slabs.clear()

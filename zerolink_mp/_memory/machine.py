@@ -1,0 +1,101 @@
+"""How much memory the machine and this process's cgroups allow.
+
+A memfd has no size limit that would refuse a write, so this is all that stands between a growing pool and the OOM
+killer. It is a look, not a reservation: others may take the memory a moment later.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class _Cgroup(NamedTuple):
+    folder: Path
+    limit_file: str
+    usage_file: str
+    stat_prefix: str
+
+    def limit_bytes(self) -> int | None:
+        text = _read(self.folder / self.limit_file).strip()
+        return int(text) if text.isdigit() and int(text) < 1 << 60 else None
+
+    def headroom_bytes(self) -> int | None:
+        limit, usage = self.limit_bytes(), _read(self.folder / self.usage_file).strip()
+        if limit is None or not usage.isdigit():
+            return None
+        stat = _read(self.folder / "memory.stat")
+        reclaimable = sum(_field(stat, f"{self.stat_prefix}{kind}_file ") or 0 for kind in ("active", "inactive"))
+        return limit - int(usage) + reclaimable
+
+
+def _read(path: Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
+    except OSError:
+        return ""
+
+
+def _field(text: str, label: str) -> int | None:
+    _, found, rest = f"\n{text}".partition(f"\n{label}")
+    return int(rest.split(maxsplit=1)[0]) if found else None
+
+
+@functools.cache
+def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
+    """Our memory cgroup and its ancestors, in either version of the interface, as far as they set a limit."""
+    paths = {}
+    for line in _read(proc / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    cgroups = []
+    for line in _read(proc / "self/mountinfo").splitlines():
+        mount, _, source = (part.split() for part in line.partition(" - "))
+        kind = source[0] if source else ""
+        if kind not in paths or (kind == "cgroup" and "memory" not in source[-1].split(",")):
+            continue
+        # A container may see only its own part of the tree.
+        below = paths[kind].relative_to(mount[3]) if paths[kind].is_relative_to(mount[3]) else Path()
+        files = (
+            ("memory.max", "memory.current", "")
+            if kind == "cgroup2"
+            else ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        )
+        cgroups += [_Cgroup(mount[4] / folder, *files) for folder in (below, *below.parents)]
+    return [cgroup for cgroup in cgroups if cgroup.limit_bytes() is not None]
+
+
+def physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
+
+def capacity_bytes(proc: Path = Path("/proc")) -> int:
+    """The machine's memory, or the tightest cgroup limit."""
+    return min([physical_bytes(), *filter(None, (cgroup.limit_bytes() for cgroup in _limiting_cgroups(proc)))])
+
+
+def headroom(proc: Path = Path("/proc")) -> tuple[int, str]:
+    """The bytes that can still be had, counting cache that the kernel would give up, and whose limit that is."""
+    meminfo = _read(proc / "meminfo")
+    available = _field(meminfo, "MemAvailable:")
+    machine = physical_bytes() if available is None else 1024 * (available + (_field(meminfo, "SwapFree:") or 0))
+    rooms = [(machine, "the machine")]
+    for cgroup in _limiting_cgroups(proc):
+        if (room := cgroup.headroom_bytes()) is not None:
+            rooms.append((max(room, 0), "the memory cgroup"))
+    return min(rooms)
+
+
+def mappable_bytes() -> int | None:
+    """How large a pool's file may be under ``ulimit -f`` and ``ulimit -v``, or None without them."""
+    import resource
+
+    sizes = []
+    if (file_limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        sizes.append(file_limit)
+    if (address_limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        mapped = 1024 * (_field(_read(Path("/proc/self/status")), "VmSize:") or 0)
+        sizes.append((address_limit - mapped) // 3)  # the program needs room too
+    return min(sizes, default=None)

@@ -1,0 +1,98 @@
+"""A pool that this process has mapped."""
+
+import os
+from typing import Any, NamedTuple
+
+from . import discovery, machine, settings
+from .extension import ffi, lib
+from .failures import error_for
+
+_MIN_SPACE_BYTES = 64 << 30
+_SPACE_ORDERS = range(30, 9, -1)
+_GRACE_NS = 600 * 10**9
+
+
+class Holder(NamedTuple):
+    pid: int
+    held_bytes: int
+    held_blocks: int
+
+
+class Pool:
+    """A view of a ``zl_pool_t``. It is valid for the home pool, and for any other while a lease on it lives."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.c: Any = ffi.cast("zl_pool_t *", address)
+
+    @classmethod
+    def create(cls) -> "Pool":
+        chosen = settings.from_environment()
+        # Address space is free, and plenty of it keeps a long run available however the rest is cut up.
+        wanted = max(_MIN_SPACE_BYTES, 16 * machine.physical_bytes())
+        allowed = machine.mappable_bytes()
+        failure = OSError("ulimit -f or ulimit -v leaves no room for a pool")
+        for order in _SPACE_ORDERS:
+            space = lib.ZL_PAGE_BYTES << order
+            if space > wanted or (allowed is not None and lib.zl_file_bytes(order) > allowed):
+                continue
+            limit = min(space, machine.capacity_bytes() * 9 // 10)
+            defaults = {"limit_bytes": limit, "cache_limit_bytes": min(limit // 8, 2 << 30), "grace_ns": _GRACE_NS}
+            pool_id = int.from_bytes(os.urandom(8))
+            fd = os.memfd_create(discovery.file_name(pool_id), os.MFD_CLOEXEC)
+            try:
+                return cls._from(lib.zl_create, fd, pool_id, order, ffi.new("zl_settings_t *", defaults | chosen))
+            except OSError as error:
+                failure = error
+        raise failure
+
+    @classmethod
+    def open(cls, fd: int) -> "Pool":
+        """Takes over `fd`."""
+        return cls._from(lib.zl_open, fd)
+
+    @classmethod
+    def _from(cls, call: Any, *arguments: object) -> "Pool":
+        pointer = ffi.new("zl_pool_t **")
+        if status := call(*arguments, pointer):
+            raise error_for(status, 0, ffi.errno)
+        return cls(int(ffi.cast("uintptr_t", pointer[0])))
+
+    @property
+    def id(self) -> int:
+        return int(lib.zl_id(self.c))
+
+    def descriptor(self) -> int | None:
+        """The pool's descriptor. If the program has closed it, another is fetched from any member that has one."""
+        if (fd := int(lib.zl_descriptor(self.c))) >= 0:
+            return fd
+        if (found := discovery.find(self.id)) is not None:
+            lib.zl_replace_descriptor(self.c, found)
+        return found
+
+    def settings(self) -> Any:
+        current = ffi.new("zl_settings_t *")
+        lib.zl_get_settings(self.c, current)
+        return current
+
+    def change_settings(self, **fields: int) -> None:
+        changed = self.settings()
+        for field, value in fields.items():
+            setattr(changed, field, value)
+        lib.zl_set_settings(self.c, changed)
+
+    def sweep(self) -> None:
+        self.descriptor()
+        lib.zl_sweep(self.c, True)
+
+    def figures(self) -> Any:
+        """A ``zl_stats_t``."""
+        figures = ffi.new("zl_stats_t *")
+        lib.zl_stats(self.c, figures)
+        return figures
+
+    def holders(self) -> list[Holder]:
+        """The members, with the one that holds most first. A block counts for each process that holds it."""
+        rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
+        holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in rows[0 : lib.zl_holders(self.c, rows)]]
+        return sorted(holders, key=lambda holder: -holder.held_bytes)

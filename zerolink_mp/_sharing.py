@@ -1,0 +1,86 @@
+"""The public calls that make tensors in the pool, or put them there."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ._memory import ENABLED, native
+from ._tensors import placement, torch_compat
+
+T = TypeVar("T")
+Device = torch.device | str | int | None
+
+
+def _allocate(template: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu" and ENABLED:
+        return placement.new_tensor(template.shape, template.stride(), template.dtype)
+    tensor = torch.empty_like(template, device=device)
+    return tensor.share_memory_() if device.type == "cpu" and tensor.numel() else tensor
+
+
+def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None) -> torch.Tensor:
+    """As ``torch.empty``, but born in the pool, so that sending it copies nothing. The default device is the CPU."""
+    template = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
+    return _allocate(template, torch.device("cpu" if device is None else device))
+
+
+def empty_like(input: torch.Tensor, *, dtype: torch.dtype | None = None, device: Device = None) -> torch.Tensor:
+    """As ``torch.empty_like``, but born in the pool."""
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"empty_like() takes a tensor, not {type(input).__name__}")
+    if input.layout != torch.strided or input.is_nested or input.is_quantized:
+        raise ValueError("empty_like() takes a dense tensor. For other kinds, use share(torch.empty_like(input)).")
+    with torch_compat.without_overrides():
+        template = torch.empty_like(input, dtype=dtype, device="meta")
+    return _allocate(template, input.device if device is None else torch.device(device))
+
+
+def _contents(obj: Any) -> Iterator[object] | None:
+    if isinstance(obj, torch.nn.Module):
+        return iter([*obj.parameters(), *obj.buffers(), *(p.grad for p in obj.parameters() if p.is_leaf)])
+    if isinstance(obj, Mapping):
+        return iter(obj.values())
+    if isinstance(obj, list | tuple | set | frozenset | deque):
+        return iter(obj)
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return (getattr(obj, field.name, None) for field in dataclasses.fields(obj))
+    return None
+
+
+def share(obj: T) -> T:
+    """Moves a tensor, a storage, a module, or all of those in a nested container into the pool, in place."""
+    if not isinstance(obj, torch.Tensor | torch.UntypedStorage) and _contents(obj) is None:
+        raise TypeError(
+            f"share() takes a tensor, a module, or a dict, list, tuple, set or dataclass of them, not "
+            f"{type(obj).__name__}. For a NumPy array, share torch.from_numpy(array) and use that tensor's numpy()."
+        )
+    pending: list[object] = [obj]
+    seen = {}  # keeps the objects too, so that no id comes twice
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            for part in torch_compat.parts(item):
+                if part.is_cpu and part.untyped_storage().nbytes():
+                    part.share_memory_()
+        elif isinstance(item, torch.UntypedStorage):
+            item.share_memory_()
+        else:
+            pending.extend(_contents(item) or ())
+    return obj
+
+
+def is_pooled(t: torch.Tensor | torch.UntypedStorage) -> bool:
+    """Whether the memory of a tensor or a storage is in a pool. An empty one has none, and never is."""
+    if isinstance(t, torch.UntypedStorage):
+        storages = [t]
+    elif isinstance(t, torch.Tensor):
+        storages = [part.untyped_storage() for part in torch_compat.parts(t) if torch_compat.has_storage(part)]
+    else:
+        raise TypeError(f"is_pooled() takes a tensor or an untyped storage, not {type(t).__name__}")
+    filled = [storage for storage in storages if storage.nbytes()]
+    return ENABLED and bool(filled) and all(native.lease_of(storage) is not None for storage in filled)

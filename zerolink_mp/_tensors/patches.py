@@ -1,0 +1,103 @@
+"""The methods of torch that must know about pooled storage. For any other storage each does what it did."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import has_torch_function_unary
+
+from .._memory import lib, native
+from .._memory.pool import Pool
+from . import placement, torch_compat
+
+Method = Callable[..., Any]
+
+
+def _patch(owner: type, name: str, make: Callable[[Method], Method]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(make(original)))
+
+
+def _is_shared(original: Method) -> Method:
+    return lambda self: native.lease_of(self) is not None or original(self)
+
+
+def _share_storage(original: Method) -> Method:
+    def share_memory_(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if self.device.type == "cpu" and (placement.pool_storage(self) is not None or self.filename is not None):
+            return self
+        return original(self, *args, **kwargs)
+
+    return share_memory_
+
+
+def _share_tensor(original: Method) -> Method:
+    """Knowing the tensor lets the old buffer go in more cases, and on torch 2.11 is the only way in."""
+
+    def share_memory_(self: torch.Tensor) -> Any:
+        ordinary = not has_torch_function_unary(self) and not torch_compat.is_wrapper(self)
+        if ordinary and placement.is_strided_on_host(self) and placement.pool_tensor(self) is not None:
+            return self
+        return original(self)
+
+    return share_memory_
+
+
+def _guard_move_out(original: Method) -> Method:
+    def move_out(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if (lease := native.lease_of(self)) is not None:
+            pool = Pool(lease.pool)
+            pool.sweep()
+            if lib.zl_references(pool.c, lease.block) > 1:
+                raise RuntimeError(
+                    f"{original.__name__}() would move this storage out of the zerolink_mp pool, and cut it off from "
+                    "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
+                )
+        return original(self, *args, **kwargs)
+
+    return move_out
+
+
+def _pooled_layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    with torch_compat.without_overrides():
+        if not torch_compat.has_storage(tensor) or tensor.is_nested:
+            return None
+        storage = tensor.untyped_storage()
+        return (storage, tensor.storage_offset(), tensor.shape, tensor.stride()) if native.lease_of(storage) else None
+
+
+def _restore_shape(original: Method) -> Method:
+    """Torch sets the new shape before it finds that a storage cannot grow. A write would then reach the next block."""
+
+    def resize(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        before = None if torch.compiler.is_dynamo_compiling() else _pooled_layout(self)
+        if before is None:
+            return original(self, *args, **kwargs)
+        try:
+            return original(self, *args, **kwargs)
+        except RuntimeError:
+            with torch_compat.without_overrides():
+                torch_compat.repoint(self, *before)
+            raise
+
+    return resize
+
+
+def _new_shared(original: Method) -> Any:
+    def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
+        return placement.new_storage(size) if torch.device(device).type == "cpu" else original(size, device=device)
+
+    return classmethod(new_shared)
+
+
+def install() -> None:
+    storage = torch.UntypedStorage
+    _patch(storage, "is_shared", _is_shared)
+    _patch(storage, "share_memory_", _share_storage)
+    for name in torch_compat.MOVES_OUT:
+        _patch(storage, name, _guard_move_out)
+    setattr(storage, torch_compat.NEW_SHARED, _new_shared(getattr(storage, torch_compat.NEW_SHARED)))
+    _patch(torch.Tensor, "share_memory_", _share_tensor)
+    for name in ("resize_", "resize_as_"):
+        _patch(torch.Tensor, name, _restore_shape)
