@@ -43,18 +43,20 @@ zl_status_t zl_handle_read(const void *bytes, size_t size_bytes, zl_handle_t *ha
     return handle->check == check_of(handle, (const char *)bytes + sizeof *handle) ? ZL_OK : ZL_DAMAGED;
 }
 
+size_t zl_view_bytes(const zl_view_t *view) { return VIEW_HEAD_BYTES + 2 * view->ndim * sizeof(int64_t); }
+
 size_t zl_view_write(const zl_view_t *view, void *out) {
     size_t list_bytes = view->ndim * sizeof(int64_t);
     memcpy(out, view, VIEW_HEAD_BYTES + list_bytes);
     memcpy((char *)out + VIEW_HEAD_BYTES + list_bytes, view->strides, list_bytes);
-    return VIEW_HEAD_BYTES + 2 * list_bytes;
+    return zl_view_bytes(view);
 }
 
 zl_status_t zl_view_read(const void *bytes, size_t size_bytes, zl_view_t *view) {
     if (size_bytes < VIEW_HEAD_BYTES) return ZL_DAMAGED;
     memcpy(view, bytes, VIEW_HEAD_BYTES);
     size_t list_bytes = view->ndim * sizeof(int64_t);
-    if (view->ndim > ZL_MAX_DIMS || size_bytes != VIEW_HEAD_BYTES + 2 * list_bytes) return ZL_DAMAGED;
+    if (view->ndim > ZL_MAX_DIMS || size_bytes != zl_view_bytes(view)) return ZL_DAMAGED;
     memcpy(view->shape, (const char *)bytes + VIEW_HEAD_BYTES, list_bytes);
     memcpy(view->strides, (const char *)bytes + VIEW_HEAD_BYTES + list_bytes, list_bytes);
     return ZL_OK;

@@ -129,6 +129,7 @@ typedef struct zl_view {
 /* handle.c. These read bytes from outside, and trust none of them. */
 void zl_handle_write(const zl_handle_t *handle, const void *extra, uint32_t extra_bytes, void *out);
 zl_status_t zl_handle_read(const void *bytes, size_t size_bytes, zl_handle_t *handle);
+size_t zl_view_bytes(const zl_view_t *view);
 size_t zl_view_write(const zl_view_t *view, void *out); /* at most sizeof *view */
 zl_status_t zl_view_read(const void *bytes, size_t size_bytes, zl_view_t *view);
 uint64_t zl_view_end_bytes(const zl_view_t *view); /* UINT64_MAX for an impossible view */

@@ -128,7 +128,7 @@ __all__ = [
 
 def __getattr__(name: str) -> _Any:
     """Whatever else this version of torch.multiprocessing has."""
-    if name in ("pool", "queue"):
+    if name in ("cuda", "metrics", "pool", "profiler", "queue", "ray"):
         return __import__(f"{__name__}.{name}", fromlist=[name])
     if not name.startswith("__") and hasattr(_torch_multiprocessing, name):
         return getattr(_torch_multiprocessing, name)

@@ -5,7 +5,7 @@
 #include <structmember.h>
 #include <unistd.h>
 
-enum { PICKLE_PROTO = 0x80, PLAIN_OBJECTS = 256, PLAIN_TEXT_BYTES = 16384 };
+enum { PICKLE_PROTO = 0x80 };
 
 typedef struct channel {
     PyObject_HEAD
@@ -56,55 +56,30 @@ static PyObject *deliver(channel_t *channel, parcel_t parcel, PyObject *timeout)
     return delivered > 0 ? Py_NewRef(Py_True) : NULL;
 }
 
-static PyObject *put_tensor(channel_t *channel, zl_lease_t *lease, const zl_view_t *view, PyObject *timeout) {
-    char extra[sizeof *view];
-    uint32_t extra_bytes = (uint32_t)zl_view_write(view, extra);
-    zl_handle_t handle;
-    zl_name(lease->pool, lease->block, &handle);
-    zl_lease_t *message = zl_lease_allocate(lease->pool, sizeof handle + extra_bytes, ZL_MESSAGE);
-    if (message) zl_handle_write(&handle, extra, extra_bytes, message->address);
-    return deliver(channel, (parcel_t){message, &lease->block, 1}, timeout);
-}
-
-/* Whether `object` is a small tree of the types that every pickler treats alike. */
-static bool is_plain(PyObject *object, int *budget) {
-    if (--*budget < 0) return false;
-    if (object == Py_None || PyBool_Check(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) return true;
-    if (PyUnicode_CheckExact(object)) return PyUnicode_GetLength(object) <= PLAIN_TEXT_BYTES;
-    if (PyBytes_CheckExact(object)) return PyBytes_Size(object) <= PLAIN_TEXT_BYTES;
-    Py_ssize_t at = 0;
-    if (PyDict_CheckExact(object)) {
-        for (PyObject *key, *value; PyDict_Next(object, &at, &key, &value);)
-            if (!is_plain(key, budget) || !is_plain(value, budget)) return false;
-        return true;
-    }
-    bool tuple = PyTuple_CheckExact(object);
-    if (!tuple && !PyList_CheckExact(object)) return false;
-    for (; at < Py_SIZE(object); at++)
-        if (!is_plain(tuple ? PyTuple_GetItem(object, at) : PyList_GetItem(object, at), budget)) return false;
-    return true;
-}
-
-static PyObject *put_plain_object(channel_t *channel, PyObject *object, PyObject *timeout) {
-    PyObject *bytes;
-    ZL_TRACED("pickle", bytes = ZL_CALL(zl_hooks.dumps, object));
-    if (!bytes) return NULL;
-    zl_lease_t *message = zl_lease_allocate(channel->port.pool, (uint64_t)PyBytes_Size(bytes), ZL_MESSAGE);
-    if (message) memcpy(message->address, PyBytes_AsString(bytes), message->size_bytes);
-    Py_DECREF(bytes);
-    return deliver(channel, (parcel_t){message, NULL, 0}, timeout);
-}
+/* Queue.put() calls this with its own argument. If its frame and this call have the only two references, the caller
+ * passed a temporary. From Python 3.14 a frame may borrow its references, and the count proves nothing. */
+static bool is_temporary(PyObject *item) { return Py_Version < 0x030E0000 && Py_REFCNT(item) == 2; }
 
 static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
+    static zl_plain_t *spare; /* too large for a small thread's stack; taken while in use, since put() can be re-entered */
     if (!zl_expect_arguments(count, 2)) return NULL;
-    int budget = PLAIN_OBJECTS;
-    if (is_plain(args[0], &budget)) return put_plain_object(channel, args[0], args[1]);
-    zl_view_t view;
-    zl_lease_t *lease;
-    int plain = zl_describe(args[0], &view, &lease);
-    if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_False);
-    PyObject *result = lease->pool == channel->port.pool ? put_tensor(channel, lease, &view, args[1]) : Py_NewRef(Py_False);
-    Py_DECREF(lease);
+    zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
+    if (!plain) return PyErr_NoMemory();
+    spare = NULL;
+    zl_pool_t *pool = channel->port.pool;
+    bool temporary = is_temporary(args[0]);
+    int is_plain;
+    ZL_TRACED("pickle", is_plain = zl_plain_read(plain, args[0], temporary, pool));
+    PyObject *result = is_plain ? NULL : Py_NewRef(Py_False);
+    if (is_plain > 0) {
+        zl_lease_t *message = zl_lease_allocate(pool, zl_plain_bytes(plain), ZL_MESSAGE);
+        if (message) zl_plain_write(plain, message->address);
+        result = deliver(channel, (parcel_t){message, plain->blocks, plain->count}, args[1]);
+        if (result && plain->count) zl_count(pool, ZL_TENSORS_SENT, plain->count);
+    }
+    zl_plain_clear(plain);
+    free(spare);
+    spare = plain;
     return result;
 }
 

@@ -15,10 +15,10 @@
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
 #define ZL_HOOKS(X)                                                                                                  \
     X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) X(view) \
-    X(pool_unusual) X(dumps) X(loads) X(empty_error) X(full_error)
+    X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error)
 #define ZL_NAMES(X)                                                                                                  \
     X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer) X(data_ptr) X(dtype) X(is_neg) X(nbytes) X(requires_grad) \
-    X(resizable) X(storage_offset) X(untyped_storage)
+    X(_cdata) X(_use_count) X(resizable) X(storage_offset) X(untyped_storage)
 #define ZL_FIELD(name) PyObject *name;
 extern struct zl_hooks {
     ZL_HOOKS(ZL_FIELD)
@@ -69,14 +69,40 @@ void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
 int zl_install_storages(PyObject *module);
 int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a storage outside the pool */
 zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
+zl_lease_t *zl_copy_of(PyObject *storage);
 PyObject *zl_storage_over(zl_lease_t *lease);
 /* The tensor that the block's new storage was made with; or None, if the block has a storage here already. */
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
 
 /* tensor.c */
 int zl_install_tensors(PyObject *module);
-int zl_describe(PyObject *tensor, zl_view_t *view, zl_lease_t **lease); /* 1: plain and now pooled; 0: not plain */
+/* These two give 1, or 0 for a tensor that is not plain. `temporary`: nobody can see the tensor object again. */
+int zl_read_view(PyObject *tensor, zl_view_t *view);
+int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease);
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
+
+/* plain.c */
+enum { ZL_PLAIN_TENSORS = 128, ZL_PLAIN_TREE_BYTES = 8192 };
+typedef struct zl_plain_tensor {
+    PyObject *object;
+    zl_lease_t *lease;
+    bool temporary;
+    zl_view_t view;
+} zl_plain_tensor_t;
+
+typedef struct zl_plain {
+    bool is_tensor;
+    size_t count, tree_bytes;
+    uint32_t blocks[ZL_PLAIN_TENSORS];
+    zl_plain_tensor_t tensors[ZL_PLAIN_TENSORS];
+    char tree[ZL_PLAIN_TREE_BYTES];
+} zl_plain_t;
+
+/* 1 if the item is plain and its tensors are now in `pool`, or 0. Clear afterwards, whatever the result. */
+int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *pool);
+size_t zl_plain_bytes(const zl_plain_t *plain);
+void zl_plain_write(const zl_plain_t *plain, char *to);
+void zl_plain_clear(zl_plain_t *plain);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);

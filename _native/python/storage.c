@@ -186,6 +186,20 @@ zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
     return lease;
 }
 
+zl_lease_t *zl_copy_of(PyObject *storage) {
+    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+    zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
+    int64_t from = lease ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : -1;
+    if (from == 0) PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory");
+    if (from <= 0) {
+        Py_XDECREF((PyObject *)lease);
+        return NULL;
+    }
+    ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
+    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    return lease;
+}
+
 static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {
     zl_lease_t *lease;
     return zl_lease_of(storage, &lease) ? NULL : lease ? (PyObject *)lease : Py_NewRef(Py_None);
@@ -199,19 +213,7 @@ static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
     return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_True) : NULL;
 }
 
-static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) {
-    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
-    zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
-    int64_t from = lease ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : -1;
-    if (from == 0) PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory");
-    if (from <= 0) {
-        Py_XDECREF((PyObject *)lease);
-        return NULL;
-    }
-    ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
-    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
-    return (PyObject *)lease;
-}
+static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) { return (PyObject *)zl_copy_of(storage); }
 
 int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {

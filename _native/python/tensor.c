@@ -18,7 +18,10 @@ static int find_dtype(PyObject *tensor, zl_view_t *view) {
     return 0;
 }
 
-static int read_view(PyObject *tensor, zl_view_t *view) {
+int zl_read_view(PyObject *tensor, zl_view_t *view) {
+    zl_pool_t *home = zl_home();
+    if (!home) return -1;
+    if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || home->header->settings.verify) return 0;
     int result;
     /* No complex dtype is listed, so there is no conjugate bit to ask about. */
     if ((result = zl_take_truth(PyObject_GetAttr(tensor, zl_names.requires_grad))) ||
@@ -45,38 +48,50 @@ static int read_view(PyObject *tensor, zl_view_t *view) {
     return zl_view_end_bytes(view) != UINT64_MAX;
 }
 
-/* A resizable storage belongs to torch's allocator, and no NumPy view points at it. */
-static int is_ordinary(PyObject *storage) {
-    int result = zl_hooks.swap ? zl_take_truth(ZL_METHOD(storage, resizable)) : 0;
-    if (result <= 0) return result;
-    result = zl_take_truth(ZL_CALL(zl_hooks.is_torch_shared, storage));
-    return result < 0 ? -1 : !result;
+/* Whether the storage will die with this temporary tensor. Its users are then the tensor and its own Python object,
+ * and that object's references are ours and the one that torch keeps while the storage has other users. */
+static int dies_with(PyObject *tensor, PyObject *storage) {
+    if (Py_REFCNT(storage) > 2) return 0;
+    int64_t users = zl_take_integer(ZL_METHOD(tensor, _use_count));
+    if (users != 1) return users < 0 ? -1 : 0;
+    PyObject *implementation = PyObject_GetAttr(storage, zl_names._cdata);
+    users = implementation ? zl_take_integer(ZL_CALL(zl_hooks.use_count, implementation)) : -1;
+    Py_XDECREF(implementation);
+    return users < 0 ? -1 : users == 2;
+}
+
+typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } route_t;
+
+/* Nobody could tell whether a dying storage was moved, so it is only copied. A resizable one belongs to torch's
+ * allocator, and no NumPy view points at it. */
+static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
+    int answer = zl_take_truth(ZL_CALL(zl_hooks.is_torch_shared, storage));
+    if (answer) return answer < 0 ? FAILED : ASK_PYTHON;
+    if (temporary && (answer = dies_with(tensor, storage))) return answer < 0 ? FAILED : COPY;
+    if (zl_hooks.swap && (answer = zl_take_truth(ZL_METHOD(storage, resizable)))) return answer < 0 ? FAILED : MOVE;
+    return ASK_PYTHON;
 }
 
 /* A Lease, or None for a storage that must stay where it is. */
-static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view) {
+static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary) {
     zl_lease_t *lease = NULL;
     PyObject *storage = ZL_METHOD(tensor, untyped_storage);
-    int ordinary = !storage || zl_lease_of(storage, &lease) ? -1 : lease ? 0 : is_ordinary(storage);
+    route_t route = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : route_in(tensor, storage, temporary);
     if (lease) zl_count(lease->pool, ZL_BYTES_NOT_COPIED, zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
-    if (ordinary > 0) lease = zl_move(storage, false);
+    if (route == COPY) lease = zl_copy_of(storage);
+    if (route == MOVE) lease = zl_move(storage, false);
     Py_XDECREF(storage);
-    return lease || ordinary ? (PyObject *)lease : ZL_CALL(zl_hooks.pool_unusual, tensor);
+    return route == ASK_PYTHON ? ZL_CALL(zl_hooks.pool_unusual, tensor) : (PyObject *)lease;
 }
 
-int zl_describe(PyObject *tensor, zl_view_t *view, zl_lease_t **lease) {
-    if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type) return 0;
-    zl_pool_t *home = zl_home();
-    int plain = !home ? -1 : home->header->settings.verify ? 0 : read_view(tensor, view);
-    if (plain <= 0) return plain;
-    PyObject *pooled = pool_storage(tensor, view);
+int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease) {
+    PyObject *pooled = pool_storage(tensor, view, temporary);
     if (!pooled) return -1;
-    *lease = (zl_lease_t *)pooled;
-    if (pooled == Py_None || zl_view_end_bytes(view) > (*lease)->size_bytes) {
+    if (pooled == Py_None || zl_view_end_bytes(view) > ((zl_lease_t *)pooled)->size_bytes) {
         Py_DECREF(pooled);
         return 0;
     }
-    zl_count(home, ZL_TENSORS_SENT, 1);
+    *lease = (zl_lease_t *)pooled;
     return 1;
 }
 
@@ -118,8 +133,10 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
     zl_view_t view;
     zl_lease_t *lease;
     char bytes[sizeof view];
-    int plain = zl_describe(tensor, &view, &lease);
+    int plain = zl_read_view(tensor, &view);
+    if (plain > 0) plain = zl_pool_tensor(tensor, &view, false, &lease);
     if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_None);
+    zl_count(lease->pool, ZL_TENSORS_SENT, 1);
     return Py_BuildValue("NN", lease, PyBytes_FromStringAndSize(bytes, (Py_ssize_t)zl_view_write(&view, bytes)));
 }
 

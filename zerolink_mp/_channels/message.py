@@ -66,4 +66,5 @@ def send(channel: native.Channel, item: object, timeout: float | None, trim_slic
 
 
 if ENABLED:
-    native.bind(dumps=pickle.dumps, loads=pickle.loads, empty_error=queue.Empty, full_error=queue.Full)
+    native.bind(reducers=registered_reducers, tensor_reducer=pickling.reduce_tensor)
+    native.bind(loads=pickle.loads, empty_error=queue.Empty, full_error=queue.Full)

@@ -14,6 +14,7 @@ from typing import Any
 from .._memory import lib, native
 from .._tensors import pickling, worker
 from .._tensors.reduce import Block, Envelope
+from .._tensors.torch_compat import worker_info
 from . import message
 
 _UNBOUNDED = 2**31 - 1  # what the standard queue reports
@@ -81,7 +82,8 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        if not self._channel.put_if_plain(obj, timeout if block else 0):
+        # put_if_plain() counts the references to `obj`: keep it to this one name.
+        if worker_info() is not None or not self._channel.put_if_plain(obj, timeout if block else 0):
             self._put_pickled(obj, timeout if block else 0)
 
     def _put_pickled(self, obj: Any, timeout: float | None) -> None:

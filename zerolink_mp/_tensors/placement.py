@@ -106,6 +106,7 @@ def install() -> None:
         is_torch_shared=torch_compat.is_torch_shared,
         swap=torch_compat.swap_data_pointers,
         view=torch_compat.view,
+        use_count=torch_compat.storage_use_count,
         pool_unusual=pool_tensor,
     )
     os.register_at_fork(after_in_child=_after_fork)

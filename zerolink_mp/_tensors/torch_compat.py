@@ -17,6 +17,7 @@ dlpack_exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 is_torch_shared = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
 """Torch's own answer, which is true of every storage that it has mapped from a file."""
 
+storage_use_count = torch._C._storage_Use_Count
 has_storage = torch._C._has_storage
 without_overrides = torch._C.DisableTorchFunction
 
@@ -35,7 +36,7 @@ def in_torch_shared_memory(storage: torch.UntypedStorage) -> bool:
 
 def tensor_count(storage: torch.UntypedStorage) -> int:
     """How many tensors use the storage. A NumPy view keeps a tensor of its own."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+    return int(storage_use_count(storage._cdata)) - 1
 
 
 def view(
