@@ -2,6 +2,7 @@
 
 import math
 import random
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,17 @@ from .transports import Zerolink
 _SMALLEST_BYTES = 1 << 10
 _LARGEST_BYTES = 24 << 20
 _LIVE_TENSORS = 128
+
+
+def _memfd_bytes() -> int:
+    """The kernel's count of the pool's memory, which has the records in it and takes nothing on the pool's word."""
+    # The listing includes its own descriptor, which is closed by the time that it is looked at.
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    files = [link.stat() for link in links if str(link.readlink()).startswith("/memfd:")]
+    held_bytes = sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
+    if not held_bytes:
+        raise RuntimeError("this kernel does not report a memfd's memory: use --rows to leave out fragmentation")
+    return held_bytes
 
 
 def churn(transport: Zerolink, effort: Effort) -> Figures:
@@ -37,6 +49,6 @@ def churn(transport: Zerolink, effort: Effort) -> Figures:
 
     sizes = [tensor.nbytes for tensor in live]
     return {
-        "pool": transport.mp.stats().resident_bytes / sum(sizes),
+        "pool": _memfd_bytes() / sum(sizes),
         "power_of_two": sum(1 << (size - 1).bit_length() for size in sizes) / sum(sizes),
     }
