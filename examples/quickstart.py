@@ -4,7 +4,7 @@ import time
 
 import torch
 
-COUNT = 1000
+COUNT = 500
 SHAPE = (512, 512)  # 1 MiB of float32
 
 
