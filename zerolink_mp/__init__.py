@@ -45,6 +45,8 @@ from ._control import configure, empty_async, empty_cache, reserve, stats
 from ._errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
 from ._loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
+from ._publishing import Publication, attach, publish
+from ._shared_list import SharedList
 from ._sharing import empty, empty_like, is_pooled, share
 from .reductions import init_reductions
 from .spawn import (
@@ -80,11 +82,13 @@ __all__ = [
     "ProcessError",
     "ProcessExitedException",
     "ProcessRaisedException",
+    "Publication",
     "Queue",
     "RLock",
     "RawArray",
     "RawValue",
     "Semaphore",
+    "SharedList",
     "SimpleQueue",
     "SpawnContext",
     "Stats",
@@ -92,6 +96,7 @@ __all__ = [
     "Value",
     "active_children",
     "allow_connection_pickling",
+    "attach",
     "configure",
     "cpu_count",
     "current_process",
@@ -110,6 +115,7 @@ __all__ = [
     "is_pooled",
     "log_to_stderr",
     "parent_process",
+    "publish",
     "reducer",
     "reductions",
     "reserve",

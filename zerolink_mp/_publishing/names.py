@@ -1,0 +1,125 @@
+"""Which snapshot a name stands for, over all the processes of this user.
+
+The newest standing record wins. A publisher first makes its record stand and then ends all but the newest, so of two
+rivals at least one sees the other, and the name is never without a record in between.
+
+A search is not atomic: it may pass the new record's place before it is there, and find the old one ended. So a process
+keeps one descriptor number for a name, on which it swaps records in one step, and keeps it even when a rival has ended
+its record. Two searches that find the same ended records then prove that none stood between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+
+from .._errors import HandleError, LeaseExpiredError, PoolExhaustedError
+from .._memory import lib, native
+from . import records
+from .records import Record
+from .snapshot import Snapshot
+
+
+@dataclasses.dataclass
+class _Entry:
+    record: Record
+    anchor: native.Lease
+    """A scope that owns the record's ticket, so that the snapshot does not outlast this process."""
+    fd: int
+    file: os.stat_result
+
+    def is_open(self) -> bool:
+        """False if the program has closed the descriptor, whose number may now be another file's."""
+        try:
+            return os.path.samestat(os.fstat(self.fd), self.file)
+        except OSError:
+            return False
+
+
+_entries: dict[str, _Entry] = {}
+_lock = threading.RLock()
+
+
+def bind(name: str, snapshot: Snapshot) -> Record:
+    """Makes `name` stand for `snapshot`, in place of whatever it stood for."""
+    anchor = native.allocate(0, lib.ZL_SCOPE)
+    handles = snapshot.scope.name(b""), snapshot.scope.offer(b"", anchor), snapshot.manifest
+    with _lock:
+        record = Record((time.monotonic_ns(), os.getpid()), name, *handles)
+        _install(record, anchor)
+    try:
+        _end_all_but_newest(name)
+    except BaseException:
+        unbind(record)  # the caller gets no handle to do it with
+        raise
+    return record
+
+
+def _install(record: Record, anchor: native.Lease) -> None:
+    old = _entries.get(record.name)
+    fd = records.create(record)
+    file = os.fstat(fd)
+    if old is not None and old.is_open():
+        # The old record is not ended: it is out of reach now, but for a reader that opened it while it stood.
+        try:
+            os.dup2(fd, old.fd, inheritable=False)
+        finally:
+            os.close(fd)
+        fd = old.fd
+    _entries[record.name] = _Entry(record, anchor, fd, file)
+    if old is not None:
+        native.retire(old.record.ticket)
+
+
+def _end_all_but_newest(name: str) -> None:
+    found = records.search(name)
+    rivals = [other for other in found if other.standing and other.record.stamp < found[-1].record.stamp]
+    for rival in rivals:
+        records.end_found(rival)
+        # If its pool is out of reach, the memory goes when its publisher closes the publication or ends.
+        with contextlib.suppress(HandleError, PoolExhaustedError, OSError):
+            native.claim(rival.record.ticket, lib.ZL_SCOPE)
+    if rivals:
+        lib.zl_close_idle_pools()
+
+
+def unbind(record: Record) -> None:
+    """Does nothing if the name has been bound again, or in a process other than the one that bound it."""
+    with _lock:
+        if (entry := _entries.get(record.name)) is None or entry.record != record:
+            return
+        if not entry.is_open():
+            del _entries[record.name]
+        elif records.is_standing(entry.fd):
+            del _entries[record.name]
+            os.close(entry.fd)
+        native.retire(record.ticket)
+
+
+def look_up(name: str) -> Snapshot | None:
+    previous = None
+    while (found := records.search(name)) != previous:
+        previous = found
+        if standing := [each.record for each in found if each.standing]:
+            with contextlib.suppress(LeaseExpiredError):  # replaced or closed a moment ago
+                return Snapshot(native.claim(standing[-1].scope, lib.ZL_SCOPE), standing[-1].manifest)
+    return None
+
+
+def known() -> list[str]:
+    return sorted({found.record.name for found in records.search(None) if found.standing})
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    while _entries:
+        if (entry := _entries.popitem()[1]).is_open():
+            os.close(entry.fd)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
