@@ -130,7 +130,7 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
         REQUIRE(block->references == tally->references[index]);
         unused += !block->references;
         if (!block->references || !block->size_bytes) continue;
-        const char *fault = check_place(pool, block, tally);
+        const char *fault = block->slab ? NULL : check_place(pool, block, tally);
         if (fault) return fault;
         live_bytes += zl_is_payload(block->kind) ? block->size_bytes : 0;
         live_blocks += zl_is_payload(block->kind);
@@ -153,7 +153,8 @@ static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
     bool overlap = false;
     if (!offsets) return "no memory for the check";
     for (uint32_t index = 1; index < pool->header->blocks_end; index++)
-        if (tally->references[index] && pool->blocks[index].size_bytes) offsets[count++] = pool->blocks[index].offset;
+        if (tally->references[index] && pool->blocks[index].size_bytes && !pool->blocks[index].slab)
+            offsets[count++] = pool->blocks[index].offset;
     qsort(offsets, count, sizeof *offsets, compare_offsets);
     for (size_t i = 1; i < count; i++) overlap |= offsets[i] == offsets[i - 1];
     free(offsets);
@@ -169,6 +170,7 @@ const char *zl_check(zl_pool_t *pool) {
     tally_t tally = {.references = calloc(pool->header->blocks_end, sizeof(uint32_t))};
     const char *fault = tally.references ? NULL : "no memory for the check";
     for (size_t i = 0; !fault && i < sizeof checks / sizeof *checks; i++) fault = checks[i](pool, &tally);
+    if (!fault) fault = zl_check_slabs(pool);
     zl_unlock(pool);
     free(tally.references);
     return fault;

@@ -29,7 +29,7 @@ void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
 
 /* The smallest run that is already warm, among the first few of each order; failing that, the smallest. */
 static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders, uint32_t pages) {
-    for (uint32_t left = orders; left; left &= left - 1) {
+    for (uint32_t left = pool->resident ? orders : 0; left; left &= left - 1) { /* a slab is warm all over */
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
         for (int tried = 0; run != ZL_NO_PAGE && tried < WARM_CANDIDATES; tried++, run = pool->pages[run].next)
             if (zl_resident_pages(pool, run, 1) && zl_resident_pages(pool, run, pages) == pages) return run;

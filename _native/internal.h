@@ -121,6 +121,14 @@ zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
 bool zl_cache_is_over(const zl_pool_t *pool);
 
+/* slabs.c */
+static inline zl_slab_t *zl_slab_at(const zl_pool_t *pool, uint32_t slab) { return zl_address(pool, slab); }
+static inline uint64_t zl_slab_base(const zl_pool_t *pool, uint32_t slab) { /* what its blocks' offsets start from */
+    return zl_slab_at(pool, slab)->device == ZL_PINNED ? pool->blocks[slab].offset + ZL_SLAB_RECORD_BYTES : 0;
+}
+void zl_slab_free(zl_pool_t *pool, const zl_block_t *block);
+const char *zl_check_slabs(const zl_pool_t *pool); /* check_slabs.c */
+
 /* records.c */
 uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes); /* 0 when the table is full */
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */

@@ -11,7 +11,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "zl.h"
+#include "slabs.h"
 
 #define ZL_MAGIC UINT64_C(0x6b6e696c6f72657a) /* "zerolink" */
 #define ZL_NO_PAGE UINT32_MAX
@@ -56,7 +56,22 @@ typedef struct zl_block {
     uint32_t run;         /* the first page of the run or span that holds the bytes */
     uint32_t first, last; /* the tickets that this block owns */
     uint32_t next;        /* on the free or the dying list */
+    uint32_t slab;        /* the ZL_SLAB block whose heap `run` belongs to, or 0 for the pool's own */
+    uint32_t service;     /* of a ZL_SLAB block */
 } zl_block_t;
+
+/* The bytes of a ZL_SLAB block. Its heap counts in units of 2^shift bytes, so one size of record serves every slab.
+ * Invariant: `blocks` counts the live blocks that name the slab, and it stays in service while that is above 0.
+ * A block's offset is from the start of a GPU slab, and for a pinned one from the start of the data area as usual.
+ * A block whose run is ZL_NO_PAGE is a window, and takes nothing from the heap. */
+enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED, ZL_SLAB_HEAP_PAGES = 2048 };
+typedef struct zl_slab {
+    uint64_t size_bytes;
+    uint32_t device, use, shift, blocks;
+    zl_heap_t heap;
+    zl_page_t pages[ZL_SLAB_HEAP_PAGES];
+} zl_slab_t;
+_Static_assert(sizeof(zl_slab_t) <= ZL_SLAB_RECORD_BYTES, "a pinned slab's memory starts after its record");
 
 /* A hold on `block` that belongs to no process. It ends when claimed, or with its owner. */
 typedef struct zl_ticket {
@@ -82,7 +97,9 @@ typedef struct zl_journal {
 typedef struct zl_member {
     _Alignas(64) uint32_t taken;
     uint32_t outbox_ticket;
-    _Atomic int32_t pid; /* for reports only */
+    _Atomic int32_t pid; /* never the test of life: pids are reused */
+    uint32_t uses_gpu;
+    uint64_t found_dead_ns;
     _Atomic uint64_t counters[ZL_COUNTERS];
     zl_journal_t journal;
 } zl_member_t;
@@ -117,6 +134,7 @@ typedef struct zl_header {
     uint32_t resident_end;
     uint64_t resident_pages;
     uint64_t departed_counters[ZL_COUNTERS];
+    zl_device_t devices[ZL_MAX_DEVICES];
 } zl_header_t;
 
 _Static_assert(sizeof(zl_page_t) == 24 && sizeof(zl_block_t) == 64 && sizeof(zl_ticket_t) == 32 &&

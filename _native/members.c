@@ -21,6 +21,43 @@ static bool is_dead(int fd, uint32_t member) {
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
+/* The lock goes with the address space, a moment before the GPU driver sees the process's files close and stops its
+ * work. That has happened once the process is gone, or is a zombie with no other thread. After an exec, or if the pid
+ * has come to mean another process, time has to do. */
+static bool gpu_work_has_ended(zl_member_t *member) {
+    const uint64_t patience_ns = UINT64_C(10000000000);
+    if (!member->uses_gpu) return true;
+    char text[1024], state;
+    int threads;
+    snprintf(text, sizeof text, "/proc/%d/stat", (int)member->pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && errno == ENOENT) return true;
+    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    text[length > 0 ? length : 0] = 0;
+    const char *fields = strrchr(text, ')');
+    if (fields && sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &threads) == 2 &&
+        state == 'Z' && threads <= 1)
+        return true;
+    if (!member->found_dead_ns) member->found_dead_ns = zl_now_ns();
+    return zl_now_ns() - member->found_dead_ns >= patience_ns;
+}
+
+void zl_note_gpu_use(zl_pool_t *pool) {
+    if (zl_lock_as_member(pool)) return;
+    ZL_SET(pool, pool->members[pool->member].uses_gpu, 1);
+    zl_unlock(pool);
+}
+
+int zl_has_member(zl_pool_t *pool, int pid) {
+    bool found = false;
+    zl_lock(pool);
+    for (uint32_t member = 1; member < pool->header->members_end; member++)
+        found |= pool->members[member].taken && pool->members[member].pid == pid;
+    zl_unlock(pool);
+    return found;
+}
+
 static uint32_t take_slot(zl_pool_t *pool, int fd) {
     uint32_t member = 1;
     zl_lock(pool);
@@ -28,6 +65,8 @@ static uint32_t take_slot(zl_pool_t *pool, int fd) {
         struct flock lock = byte_of(member);
         if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
         pool->members[member].pid = pool->pid;
+        pool->members[member].uses_gpu = 0;
+        pool->members[member].found_dead_ns = 0;
         ZL_SET(pool, pool->members[member].taken, 1);
         if (member >= pool->header->members_end) ZL_SET(pool, pool->header->members_end, member + 1);
         break;
@@ -88,7 +127,7 @@ static void recover(zl_pool_t *pool, uint32_t index) {
         while (holds[word]) {
             uint32_t block = word * 64 + zl_lowest_bit(holds[word]);
             ZL_SUB(pool, holds[word], zl_bit(block));
-            if (zl_is_payload(pool->blocks[block].kind)) ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
+            if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab) ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
             zl_unreference(pool, block);
             zl_commit(pool);
         }
@@ -127,7 +166,8 @@ void zl_sweep(zl_pool_t *pool, int force) {
         if (member == pool->member || !pool->members[member].taken || !is_dead(fd, member)) continue;
         zl_lock(pool);
         /* The slot may have changed hands, and the descriptor's number may have come to mean another file. */
-        if (pool->members[member].taken && is_dead(fd, member) && zl_descriptor(pool) == fd) {
+        if (pool->members[member].taken && is_dead(fd, member) && zl_descriptor(pool) == fd &&
+            gpu_work_has_ended(&pool->members[member])) {
             recover(pool, member);
             found++;
         }

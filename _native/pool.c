@@ -173,5 +173,6 @@ void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings) {
     ZL_SET(pool, shared->reserved_bytes, settings->reserved_bytes);
     ZL_SET(pool, shared->grace_ns, settings->grace_ns);
     ZL_SET(pool, shared->verify, settings->verify);
+    ZL_SET(pool, shared->pin, settings->pin);
     zl_unlock_and_trim(pool);
 }

@@ -14,12 +14,17 @@ uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes) {
     block->generation++;
     block->kind = kind;
     block->size_bytes = size_bytes;
+    block->slab = 0;
+    block->service = ZL_BEING_MADE;
     return index;
 }
 
 static void free_block(zl_pool_t *pool, uint32_t index) {
     zl_block_t *block = &pool->blocks[index];
-    if (block->size_bytes) zl_heap_free(pool, &pool->header->heap, block);
+    if (block->slab)
+        zl_slab_free(pool, block);
+    else if (block->size_bytes)
+        zl_heap_free(pool, &pool->header->heap, block);
     ZL_SET(pool, block->next, pool->header->free_blocks);
     ZL_SET(pool, pool->header->free_blocks, index);
 }

@@ -34,7 +34,10 @@ typedef enum zl_kind {
     ZL_DATA = 1, /* a user's bytes */
     ZL_MESSAGE,  /* one queue item; its tickets hold the blocks that it mentions */
     ZL_QUEUE,    /* its tickets are the unread messages, oldest first */
-    ZL_SCOPE     /* no bytes: it only owns tickets, which end with it */
+    ZL_SCOPE,    /* no bytes: it only owns tickets, which end with it */
+    ZL_SLAB,     /* describes a slab: see slabs.h */
+    ZL_DEVICE_DATA, /* a user's bytes on a GPU */
+    ZL_PROGRESS  /* counters that a process's GPU streams write */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -55,6 +58,7 @@ typedef struct zl_settings {
     uint64_t reserved_bytes; /* free pages that stay warm whatever the cache limit */
     uint64_t grace_ns;       /* how long a dead sender's outbox lasts */
     uint64_t verify;
+    uint64_t pin; /* whether DataLoader workers allocate from pinned slabs */
 } zl_settings_t;
 
 typedef struct zl_stats {

@@ -15,6 +15,12 @@ class Lease:
     address: int
     nbytes: int
     block: int
+    slab: int
+    """The slab that the block lies in, or 0."""
+    ordinal: int
+    """The GPU's number here, or -1 for host memory and before `locate`."""
+    streams: set[tuple[int, int]]
+    """The streams that may have work on a device block, as (ordinal, handle). None until `locate`."""
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def name(self, extra: bytes, /) -> bytes:
         """A handle with no ticket, for a message that holds the block itself."""
@@ -52,8 +58,23 @@ def storage_over(lease: Lease, /) -> torch.UntypedStorage:
     """The one storage that this process has over the block."""
 
 def move(storage: torch.UntypedStorage, keep_old_buffer: bool, /) -> Lease: ...
+def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
+    """A storage over the block. Once it has swapped pointers with `storage`, that is the block's storage."""
+
 def copy_of(storage: torch.UntypedStorage, /) -> Lease: ...
 def describe(tensor: torch.Tensor, /) -> tuple[Lease, bytes] | None:
     """Pools a plain tensor, and gives the bytes that must follow its handle. None for any other tensor."""
 
 def rebuild(handle: bytes, /) -> torch.Tensor: ...
+def slab_allocate(device: int, nbytes: int, last_resort: bool, /) -> Lease | int: ...
+def slab_open(slab: Lease, device: int, nbytes: int, use: int, first_bytes: int, /) -> Lease | int: ...
+def slab_window(slab: Lease, offset: int, nbytes: int, /) -> Lease | int: ...
+def slab_of(pool: int, block: int, /) -> Lease: ...
+def locate(lease: Lease, slab_address: int, ordinal: int, /) -> None:
+    """Tells a lease on a device block where this process has mapped its slab."""
+
+def defer_releases(bell: int, stream_getter: int, dlpack_device_type: int, /) -> None:
+    """From now on a dropped storage over a slab keeps its block until `take_dropped`; with no getter, for good."""
+
+def take_dropped(into: list[tuple[Lease, set[tuple[int, int]] | None, int, int]], /) -> None:
+    """Appends each one's lease, its known streams (None if pinned), its GPU and the stream that it was dropped on."""

@@ -15,7 +15,7 @@
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
 #define ZL_HOOKS(X)                                                                                                  \
     X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) X(view) \
-    X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error)
+    X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error) X(allocate_pinned) X(pin)
 #define ZL_NAMES(X)                                                                                                  \
     X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer) X(data_ptr) X(dtype) X(is_neg) X(nbytes) X(requires_grad) \
     X(_cdata) X(_use_count) X(resizable) X(storage_offset) X(untyped_storage)
@@ -54,6 +54,9 @@ typedef struct zl_lease {
     char *address;
     uint64_t size_bytes;
     uint32_t block; /* 0 once the reference has been handed to a queue */
+    uint32_t slab;
+    int ordinal;       /* of the GPU, once locate() has given a device block its address */
+    PyObject *streams; /* from then on, the set of streams that may have work on it; otherwise NULL */
 } zl_lease_t;
 
 extern PyTypeObject *zl_lease_type;
@@ -103,6 +106,12 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
 size_t zl_plain_bytes(const zl_plain_t *plain);
 void zl_plain_write(const zl_plain_t *plain, char *to);
 void zl_plain_clear(zl_plain_t *plain);
+
+/* device.c */
+extern int zl_dlpack_gpu;
+int zl_install_devices(PyObject *module);
+/* Unless it returns false, takes over a reference to the block, a use of the pool and a reference to `streams`. */
+bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);

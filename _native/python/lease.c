@@ -37,7 +37,10 @@ zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block) {
     zl_use_pool(pool);
     lease->pool = pool;
     lease->block = block;
-    lease->address = zl_address(pool, block);
+    lease->slab = pool->blocks[block].slab;
+    lease->ordinal = -1;
+    lease->streams = NULL;
+    lease->address = pool->blocks[block].kind == ZL_DEVICE_DATA ? NULL : zl_address(pool, block);
     lease->size_bytes = zl_size_bytes(pool, block);
     return lease;
 }
@@ -45,12 +48,18 @@ zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block) {
 static void lease_dealloc(zl_lease_t *lease) {
     if (lease->block) zl_release(lease->pool, lease->block);
     zl_unuse_pool(lease->pool);
+    Py_XDECREF(lease->streams);
     PyObject_Free(lease);
     Py_DECREF(zl_lease_type);
 }
 
 static zl_lease_t *allocate_from(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind) {
     uint32_t block;
+    if (kind == ZL_DATA && pool->header->settings.pin) {
+        PyObject *pinned = PyObject_CallFunction(zl_hooks.allocate_pinned, "K", (unsigned long long)size_bytes);
+        if (pinned != Py_None) return (zl_lease_t *)pinned;
+        Py_DECREF(pinned);
+    }
     if (zl_alloc(pool, size_bytes, kind, false, &block) == ZL_OK) return zl_lease_adopt(pool, block);
     return (zl_lease_t *)PyObject_CallFunction(zl_hooks.grow, "KKi", (unsigned long long)(uintptr_t)pool,
                                                (unsigned long long)size_bytes, kind);
@@ -117,6 +126,11 @@ static PyObject *lease_offer(zl_lease_t *lease, PyObject *const *args, Py_ssize_
 }
 
 static int lease_buffer(zl_lease_t *lease, Py_buffer *buffer, int flags) {
+    if (!lease->address || lease->streams) {
+        buffer->obj = NULL;
+        PyErr_SetString(PyExc_BufferError, "this block is on a GPU, where the CPU cannot read it");
+        return -1;
+    }
     return PyBuffer_FillInfo(buffer, (PyObject *)lease, lease->address, (Py_ssize_t)lease->size_bytes, 0, flags);
 }
 
@@ -178,6 +192,9 @@ int zl_install_leases(PyObject *module) {
         {"address", T_ULONGLONG, offsetof(zl_lease_t, address), READONLY, NULL},
         {"nbytes", T_ULONGLONG, offsetof(zl_lease_t, size_bytes), READONLY, NULL},
         {"block", T_UINT, offsetof(zl_lease_t, block), READONLY, NULL},
+        {"slab", T_UINT, offsetof(zl_lease_t, slab), READONLY, NULL},
+        {"ordinal", T_INT, offsetof(zl_lease_t, ordinal), READONLY, NULL},
+        {"streams", T_OBJECT, offsetof(zl_lease_t, streams), READONLY, NULL},
         {0},
     };
     static PyMethodDef methods[] = {

@@ -15,31 +15,38 @@ static PyObject *moving;   /* storage -> the thread that is copying it */
 typedef struct loan {
     dl_managed_t managed;
     zl_pool_t *pool;
-    uint32_t block;
+    uint32_t block, slab;
+    PyObject *streams;
     zl_view_t view;
 } loan_t;
 
 /* On any thread, with or without the GIL, and perhaps after the interpreter has gone. */
 static void end_loan(dl_managed_t *managed) {
     loan_t *loan = (loan_t *)managed;
-    zl_release(loan->pool, loan->block);
-    zl_unuse_pool(loan->pool);
+    if (!loan->slab || !zl_defer_release(loan->pool, loan->block, loan->streams, managed->tensor.device_id)) {
+        zl_release(loan->pool, loan->block);
+        zl_unuse_pool(loan->pool);
+    }
     free(loan);
 }
 
 static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
     const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
     if (!exchange) return NULL;
+    if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
     loan_t *loan = malloc(sizeof *loan);
     if (!loan) return PyErr_NoMemory();
     loan->pool = lease->pool;
     loan->block = lease->block;
+    loan->slab = lease->slab;
+    loan->streams = Py_XNewRef(lease->streams);
     loan->view = *view;
     loan->managed = (dl_managed_t){
         .major = DL_MAJOR_VERSION,
         .deleter = end_loan,
         .tensor = {.data = lease->address,
-                   .device_type = DL_CPU,
+                   .device_type = lease->streams ? zl_dlpack_gpu : DL_CPU,
+                   .device_id = lease->streams ? lease->ordinal : 0,
                    .ndim = (int32_t)view->ndim,
                    .dtype = {(uint8_t)dlpack_code, (uint8_t)(8 * view->item_bytes), 1},
                    .shape = loan->view.shape,
@@ -209,6 +216,14 @@ static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
     return zl_as_lease(lease) ? zl_storage_over((zl_lease_t *)lease) : NULL;
 }
 
+/* For a move whose copy is not ours to make. The caller swaps the two storages' pointers, which makes it true. */
+static PyObject *donor_for(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_lease_t *lease = zl_expect_arguments(count, 2) ? zl_as_lease(args[1]) : NULL;
+    PyObject *standing = lease ? introduce(lease, args[0]) : NULL;
+    Py_XDECREF(standing);
+    return standing ? anonymous_storage(lease) : NULL;
+}
+
 static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_True) : NULL;
 }
@@ -219,6 +234,7 @@ int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
         {"lease_of", lease_of, METH_O, NULL},
         {"storage_over", storage_over, METH_O, NULL},
+        {"donor_for", ZL_FAST(donor_for)},
         {"move", ZL_FAST(move)},
         {"copy_of", copy_of, METH_O, NULL},
         {0},

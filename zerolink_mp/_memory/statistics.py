@@ -4,8 +4,9 @@ import enum
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from . import family
+from . import family, slabs
 from .extension import lib
 from .pool import Pool
 
@@ -21,6 +22,12 @@ class Fallback(enum.Enum):
     file_backed = "a storage that maps a file was sent by the file's path"
     unmovable = "a storage with several users went torch's own way, because moving it needs torch 2.12"
     attribute_dropped = "an attribute of a tensor could not be pickled, and was left behind as torch leaves it"
+    cuda_unavailable = "a CUDA tensor went torch's own way, because this process cannot use slabs on its GPU"
+    cuda_address_kept = "a CUDA storage went torch's own way, because a graph or another owner may know its address"
+    cuda_no_room = "a CUDA storage went torch's own way, because its copy would not fit"
+    cuda_host_wait = "the host waited for a CUDA tensor, because its stream could not be made to"
+    cuda_not_pinned = "a pinned slab could not be pinned in this process, so torch copies its tensors"
+    cuda_through_host = "a tensor moved between GPUs through pinned memory, because they have no peer access"
 
 
 _COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}
@@ -54,15 +61,22 @@ class Stats:
     """The highest ``live_bytes`` so far."""
     limit_bytes: int = 0
     cache_limit_bytes: int = 0
+    pinned_bytes: int = 0
+    """The part of the host's ``resident_bytes`` that is in slabs which each process pins once it uses CUDA."""
     fallbacks: int = 0
     """How often something could not take the usual path."""
     fallback_reasons: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The same by reason, without those that have not occurred."""
 
 
+def _fallback_counts(figures: Any) -> dict[str, int]:
+    return {reason.name: figures.counters[lib.ZL_FALLBACKS + at] for reason, at in _COUNTER_OFFSETS.items()}
+
+
 def snapshot(pool: Pool) -> Stats:
+    """The host's figures, with the fallbacks of every device."""
     figures, settings = pool.figures(), pool.settings()
-    counts = {reason.name: figures.counters[lib.ZL_FALLBACKS + at] for reason, at in _COUNTER_OFFSETS.items()}
+    counts = _fallback_counts(figures)
     return Stats(
         live_bytes=figures.live_bytes,
         live_blocks=figures.live_blocks,
@@ -70,6 +84,30 @@ def snapshot(pool: Pool) -> Stats:
         peak_bytes=figures.peak_bytes,
         limit_bytes=settings.limit_bytes,
         cache_limit_bytes=settings.cache_limit_bytes,
+        pinned_bytes=slabs.record(pool, lib.ZL_PINNED).resident_bytes,
         fallbacks=sum(counts.values()),
         fallback_reasons={name: times for name, times in counts.items() if times},
     )
+
+
+def gpu_snapshot(pool: Pool, record: Any) -> Stats:
+    """One GPU's figures. Fallbacks are counted by pool, so these are those of all its GPUs together."""
+    counts = {name: n for name, n in _fallback_counts(pool.figures()).items() if n and name.startswith("cuda_")}
+    return Stats(
+        live_bytes=record.live_bytes,
+        live_blocks=record.live_blocks,
+        resident_bytes=record.resident_bytes,
+        peak_bytes=record.peak_bytes,
+        limit_bytes=record.limit_bytes,
+        cache_limit_bytes=record.cache_limit_bytes,
+        fallbacks=sum(counts.values()),
+        fallback_reasons=counts,
+    )
+
+
+def snapshots(pool: Pool) -> dict[str, Stats]:
+    """The figures of "cpu", and of each GPU in use under the name that ``nvidia-smi -L`` gives it. No CUDA call."""
+    from uuid import UUID
+
+    gpus = {f"GPU-{UUID(bytes=slabs.uuid_of(record))}": gpu_snapshot(pool, record) for _, record in slabs.gpus(pool)}
+    return {"cpu": snapshot(pool), **gpus}

@@ -1,0 +1,253 @@
+/* Devices, their slabs, and the blocks in those. Each slab has a heap of its own, served by heap.c and buddy.c. */
+#include "journal.h"
+
+enum { MIN_SHIFT = 3 }; /* the heap aligns to 64 units, and CUDA libraries expect the 512 bytes that torch gives */
+
+#define FOR_EACH_SLAB(pool, device, ticket) \
+    for (uint32_t ticket = (device)->scope ? (pool)->blocks[(device)->scope].first : 0, next_; \
+         ticket && (next_ = (pool)->tickets[ticket].next, true); ticket = next_)
+
+/* The pool as the heap's code must see it to work on a slab: other pages, the same journal. */
+static zl_pool_t heap_view(const zl_pool_t *pool, zl_slab_t *slab) {
+    return (zl_pool_t){.header = pool->header, .journal = pool->journal, .pages = slab->pages, .space_pages = ZL_SLAB_HEAP_PAGES};
+}
+
+static uint64_t units(const zl_slab_t *slab, uint64_t size_bytes) { return ((size_bytes - 1) >> slab->shift) + 1; }
+
+static zl_status_t start_device(zl_pool_t *pool, zl_device_t *device) {
+    uint32_t scope = zl_new_block(pool, ZL_SCOPE, 0);
+    if (!scope) return ZL_NO_BLOCKS;
+    if (!zl_new_ticket(pool, scope, ZL_ROOT, false)) return ZL_NO_TICKETS;
+    ZL_SET(pool, device->scope, scope);
+    return ZL_OK;
+}
+
+zl_status_t zl_device_add(zl_pool_t *pool, const zl_device_t *wanted, uint32_t *index) {
+    zl_status_t status = ZL_LIMIT;
+    zl_lock(pool);
+    for (*index = ZL_PINNED + 1; *index < ZL_MAX_DEVICES; ++*index) {
+        zl_device_t *device = &pool->header->devices[*index];
+        if (device->scope && memcmp(device->uuid, wanted->uuid, sizeof device->uuid)) continue;
+        if (!device->scope) {
+            *device = (zl_device_t){.limit_bytes = wanted->limit_bytes, .cache_limit_bytes = wanted->cache_limit_bytes};
+            memcpy(device->uuid, wanted->uuid, sizeof device->uuid);
+        }
+        if ((status = device->scope ? ZL_OK : start_device(pool, device))) zl_rollback(pool);
+        break;
+    }
+    zl_unlock(pool);
+    return status;
+}
+
+void zl_device_get(zl_pool_t *pool, uint32_t device, zl_device_t *record) {
+    zl_lock(pool);
+    *record = pool->header->devices[device];
+    zl_unlock(pool);
+}
+
+void zl_device_set_limits(zl_pool_t *pool, uint32_t index, const zl_device_t *record) {
+    zl_device_t *device = &pool->header->devices[index];
+    zl_lock(pool);
+    ZL_SET(pool, device->limit_bytes, record->limit_bytes);
+    ZL_SET(pool, device->cache_limit_bytes, record->cache_limit_bytes);
+    ZL_SET(pool, device->reserved_bytes, record->reserved_bytes);
+    zl_unlock(pool);
+}
+
+size_t zl_device_holders(zl_pool_t *pool, uint32_t device, zl_holder_t holders[ZL_MAX_MEMBERS]) {
+    size_t count = 0;
+    for (uint32_t member = 1; member < pool->header->members_end; member++) {
+        zl_lock(pool);
+        zl_holder_t total = {.pid = pool->members[member].pid};
+        for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
+            for (uint64_t bits = zl_holds(pool, member)[word]; bits; bits &= bits - 1) {
+                const zl_block_t *block = &pool->blocks[word * 64 + zl_lowest_bit(bits)];
+                if (!block->slab || zl_slab_at(pool, block->slab)->device != device) continue;
+                total.held_bytes += block->size_bytes;
+                total.held_blocks++;
+            }
+        }
+        zl_unlock(pool);
+        if (total.held_blocks) holders[count++] = total;
+    }
+    return count;
+}
+
+/* `sign` is 1 or -1. Pinned blocks are host memory, so they count among the pool's own as well. */
+static void account(zl_pool_t *pool, zl_slab_t *slab, const zl_block_t *block, int sign) {
+    zl_device_t *device = &pool->header->devices[slab->device];
+    zl_heap_t *host = &pool->header->heap;
+    ZL_ADD(pool, slab->blocks, (uint32_t)sign);
+    if (block->run == ZL_NO_PAGE) return;
+    ZL_ADD(pool, device->live_bytes, (uint64_t)sign * block->size_bytes);
+    ZL_ADD(pool, device->live_blocks, (uint64_t)sign);
+    if (device->live_bytes > device->peak_bytes) ZL_SET(pool, device->peak_bytes, device->live_bytes);
+    if (slab->device != ZL_PINNED) return;
+    ZL_ADD(pool, host->live_bytes, (uint64_t)sign * block->size_bytes);
+    ZL_ADD(pool, host->live_blocks, (uint64_t)sign);
+    if (host->live_bytes > host->peak_bytes) ZL_SET(pool, host->peak_bytes, host->live_bytes);
+}
+
+static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, uint32_t run, uint64_t size_bytes, uint32_t *out) {
+    zl_slab_t *slab = zl_slab_at(pool, index);
+    if (!(*out = zl_new_block(pool, slab->device == ZL_PINNED ? ZL_DATA : ZL_DEVICE_DATA, size_bytes))) return ZL_NO_BLOCKS;
+    zl_block_t *block = &pool->blocks[*out];
+    block->slab = index;
+    block->offset = zl_slab_base(pool, index) + offset;
+    block->run = run;
+    account(pool, slab, block, 1);
+    zl_hold(pool, *out, 0);
+    return ZL_OK;
+}
+
+/* The heap spans a power of two, so it may offer a place beyond the slab's end. The caller rolls a failure back. */
+static zl_status_t take(zl_pool_t *pool, uint32_t index, uint64_t size_bytes, uint32_t *block) {
+    zl_slab_t *slab = zl_slab_at(pool, index);
+    zl_pool_t view = heap_view(pool, slab);
+    zl_block_t place = {.size_bytes = units(slab, size_bytes)};
+    uint32_t new_pages;
+    if (!slab->blocks && slab->heap.used_pages && place.size_bytes > ZL_SMALL_BYTES) zl_heap_free_empty_spans(&view, &slab->heap);
+    if (zl_heap_alloc(&view, &slab->heap, &place, &new_pages) || (place.offset << slab->shift) + size_bytes > slab->size_bytes)
+        return ZL_NO_SPACE;
+    return add_block(pool, index, place.offset << slab->shift, place.run, size_bytes, block);
+}
+
+void zl_slab_free(zl_pool_t *pool, const zl_block_t *block) {
+    zl_slab_t *slab = zl_slab_at(pool, block->slab);
+    account(pool, slab, block, -1);
+    if (block->run == ZL_NO_PAGE) return;
+    zl_pool_t view = heap_view(pool, slab);
+    zl_block_t place = {.offset = (block->offset - zl_slab_base(pool, block->slab)) >> slab->shift,
+                        .size_bytes = units(slab, block->size_bytes),
+                        .run = block->run};
+    zl_heap_free(&view, &slab->heap, &place);
+}
+
+static bool may_serve(const zl_slab_t *slab, uint64_t size_bytes, bool last_resort) {
+    if (slab->use == ZL_SLAB_LENT || size_bytes > slab->size_bytes) return false;
+    return slab->use == ZL_SLAB_SHARED || last_resort || size_bytes > slab->size_bytes / 2;
+}
+
+/* Oldest slab first, so that the newer ones drain and can be given back. */
+zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes, int last_resort, uint32_t *block) {
+    zl_status_t status = size_bytes ? zl_lock_as_member(pool) : ZL_NO_SPACE;
+    if (status) return status;
+    status = ZL_NO_SPACE;
+    FOR_EACH_SLAB(pool, &pool->header->devices[device], ticket) {
+        uint32_t slab = pool->tickets[ticket].block;
+        if (!may_serve(zl_slab_at(pool, slab), size_bytes, last_resort)) continue;
+        if ((status = take(pool, slab, size_bytes, block))) zl_rollback(pool);
+        if (status != ZL_NO_SPACE) break;
+    }
+    zl_unlock(pool);
+    return status;
+}
+
+static zl_status_t put_in_service(zl_pool_t *pool, uint32_t index) {
+    zl_slab_t *slab = zl_slab_at(pool, index);
+    zl_device_t *device = &pool->header->devices[slab->device];
+    zl_status_t status = device->scope ? ZL_OK : start_device(pool, device);
+    if (status) return status;
+    if (slab->device != ZL_PINNED && device->resident_bytes + slab->size_bytes > device->limit_bytes) return ZL_LIMIT;
+    if (!zl_new_ticket(pool, index, device->scope, false)) return ZL_NO_TICKETS;
+    ZL_SET(pool, pool->blocks[index].service, ZL_IN_SERVICE);
+    ZL_ADD(pool, device->resident_bytes, slab->size_bytes);
+    zl_pool_t view = heap_view(pool, slab);
+    zl_heap_init(&view, &slab->heap);
+    return ZL_OK;
+}
+
+zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t index, uint32_t device, uint64_t size_bytes, zl_slab_use_t use,
+                         uint64_t first_bytes, uint32_t *block) {
+    zl_slab_t *slab = zl_slab_at(pool, index);
+    memset(slab, 0, sizeof *slab); /* nobody else knows of it yet */
+    slab->size_bytes = size_bytes;
+    slab->device = device;
+    slab->use = use;
+    for (slab->shift = MIN_SHIFT; units(slab, size_bytes) > ZL_SLAB_HEAP_PAGES * ZL_PAGE_BYTES;) slab->shift++;
+    zl_lock(pool);
+    zl_status_t status = put_in_service(pool, index);
+    if (!status && first_bytes) status = take(pool, index, first_bytes, block);
+    if (status) zl_rollback(pool);
+    zl_unlock(pool);
+    return status;
+}
+
+zl_status_t zl_slab_window(zl_pool_t *pool, uint32_t index, uint64_t offset, uint64_t size_bytes, uint32_t *block) {
+    const zl_slab_t *slab = zl_slab_at(pool, index);
+    zl_lock(pool);
+    bool sound = pool->blocks[index].service == ZL_IN_SERVICE && slab->use == ZL_SLAB_LENT && size_bytes &&
+                 offset < slab->size_bytes && size_bytes <= slab->size_bytes - offset;
+    zl_status_t status = sound ? add_block(pool, index, offset, ZL_NO_PAGE, size_bytes, block) : ZL_DAMAGED;
+    zl_unlock(pool);
+    return status;
+}
+
+zl_status_t zl_slab_hold(zl_pool_t *pool, uint32_t inner, uint32_t *block) {
+    zl_status_t status = (*block = pool->blocks[inner].slab) ? zl_lock_as_member(pool) : ZL_DAMAGED;
+    if (status) return status;
+    zl_hold(pool, *block, 0);
+    zl_unlock(pool);
+    return ZL_OK;
+}
+
+uint64_t zl_device_trim(zl_pool_t *pool, uint32_t index, int all) {
+    zl_device_t *device = &pool->header->devices[index];
+    uint64_t retired_bytes = 0;
+    zl_lock(pool);
+    uint64_t cache_bytes = index == ZL_PINNED ? pool->header->settings.cache_limit_bytes : device->cache_limit_bytes;
+    uint64_t room_bytes = all ? 0 : zl_max(cache_bytes, device->reserved_bytes);
+    if (all) ZL_SET(pool, device->reserved_bytes, 0);
+    FOR_EACH_SLAB(pool, device, ticket) {
+        zl_block_t *record = &pool->blocks[pool->tickets[ticket].block];
+        const zl_slab_t *slab = zl_slab_at(pool, pool->tickets[ticket].block);
+        if (slab->blocks) continue;
+        bool over_limit = index != ZL_PINNED && device->resident_bytes > device->limit_bytes;
+        if (slab->use != ZL_SLAB_LENT && !over_limit && slab->size_bytes <= room_bytes) {
+            room_bytes -= slab->size_bytes;
+            continue;
+        }
+        retired_bytes += slab->size_bytes;
+        ZL_SUB(pool, device->resident_bytes, slab->size_bytes);
+        ZL_SET(pool, record->service, ZL_RETIRED);
+        zl_end_ticket(pool, ticket);
+        zl_commit(pool);
+    }
+    zl_unlock_and_trim(pool);
+    return retired_bytes;
+}
+
+void zl_slab_info(zl_pool_t *pool, uint32_t index, zl_slab_info_t *info) {
+    const zl_slab_t *slab = zl_slab_at(pool, index);
+    const zl_block_t *record = &pool->blocks[index];
+    zl_lock(pool);
+    *info = (zl_slab_info_t){slab->size_bytes, record->generation, slab->device, record->service == ZL_IN_SERVICE};
+    zl_unlock(pool);
+}
+
+int zl_slab_is_wanted(zl_pool_t *pool, uint32_t index, uint64_t generation) {
+    zl_lock(pool);
+    const zl_block_t *record = index < pool->header->blocks_end ? &pool->blocks[index] : NULL;
+    bool wanted = record && record->references && record->generation == generation && record->service != ZL_RETIRED;
+    zl_unlock(pool);
+    return wanted;
+}
+
+int zl_slab_has_blocks_here(zl_pool_t *pool, uint32_t slab) {
+    bool found = false;
+    zl_lock(pool);
+    for (uint32_t word = 0; !found && word < zl_hold_words(pool); word++)
+        for (uint64_t bits = zl_holds(pool, pool->member)[word]; bits; bits &= bits - 1)
+            found |= pool->blocks[word * 64 + zl_lowest_bit(bits)].slab == slab;
+    zl_unlock(pool);
+    return found;
+}
+
+int zl_revoke(zl_pool_t *pool, uint32_t index) {
+    zl_block_t *block = &pool->blocks[index];
+    zl_lock(pool);
+    bool alone = block->references == 1 && pool->references[index] == 1;
+    if (alone) ZL_ADD(pool, block->generation, 1);
+    zl_unlock(pool);
+    return alone;
+}

@@ -1,0 +1,161 @@
+"""The records of GPU slabs and pinned slabs. Nothing here calls CUDA, so any process may read and trim them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._errors import PoolExhaustedError
+from .extension import ffi, lib, native
+from .failures import error_for
+from .pool import Holder, Pool
+
+if TYPE_CHECKING:
+    from .._locker import Locker
+
+SLAB_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_KEY_PREFIX = "slab/"
+
+_lockers: dict[int, Locker] = {}
+
+
+def record(pool: Pool, device: int) -> Any:
+    """A ``zl_device_t``."""
+    found = ffi.new("zl_device_t *")
+    lib.zl_device_get(pool.c, device, found)
+    return found
+
+
+def uuid_of(device_record: Any) -> bytes:
+    return bytes(ffi.buffer(device_record.uuid))
+
+
+def gpus(pool: Pool) -> Iterator[tuple[int, Any]]:
+    """The number and the record of each GPU that a member has used."""
+    for device in range(lib.ZL_PINNED + 1, lib.ZL_MAX_DEVICES):
+        if not (found := record(pool, device)).scope:
+            return
+        yield device, found
+
+
+def add_gpu(pool: Pool, uuid: bytes, total_bytes: int) -> int:
+    """The pool's number for a GPU."""
+    limits = {"limit_bytes": total_bytes, "cache_limit_bytes": min(total_bytes // 8, 2 << 30)}
+    wanted, device = ffi.new("zl_device_t *", limits), ffi.new("uint32_t *")
+    ffi.memmove(wanted.uuid, uuid, len(uuid))
+    if (status := lib.zl_device_add(pool.c, wanted, device)) == lib.ZL_LIMIT:
+        raise PoolExhaustedError(f"a pool serves at most {lib.ZL_MAX_DEVICES - 1} GPUs. Set ZEROLINK_CUDA=torch.")
+    if status:
+        raise error_for(status, pool.address)
+    return int(device[0])
+
+
+def change_limits(pool: Pool, device: int, **fields: int) -> None:
+    changed = record(pool, device)
+    for field, value in fields.items():
+        setattr(changed, field, value)
+    lib.zl_device_set_limits(pool.c, device, changed)
+
+
+def holders(pool: Pool, device: int) -> list[Holder]:
+    rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
+    count = lib.zl_device_holders(pool.c, device, rows)
+    return sorted((Holder(r.pid, r.held_bytes, r.held_blocks) for r in rows[0:count]), key=lambda h: -h.held_bytes)
+
+
+def info(slab: native.Lease) -> Any:
+    """A ``zl_slab_info_t``."""
+    found = ffi.new("zl_slab_info_t *")
+    lib.zl_slab_info(Pool(slab.pool).c, slab.block, found)
+    return found
+
+
+def plans(nbytes: int, granularity_bytes: int) -> list[tuple[int, int]]:
+    """The size and the use of each new slab that could serve a block, the best first."""
+    fitted = -(-nbytes // granularity_bytes) * granularity_bytes
+    if nbytes > SLAB_BYTES // 2 or SLAB_BYTES % granularity_bytes:
+        return [(fitted, lib.ZL_SLAB_FITTED)]
+    return [(size, lib.ZL_SLAB_SHARED) for size in sorted({SLAB_BYTES, max(fitted, SLAB_BYTES // 8), fitted})[::-1]]
+
+
+def allocate_pinned(pool: Pool, nbytes: int) -> native.Lease:
+    """A block in a slab that each process which uses CUDA will pin."""
+    lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
+    if isinstance(lease, int):
+        pool.sweep()
+        lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
+    remaining = plans(nbytes, _HUGE_PAGE_BYTES)
+    while isinstance(lease, int):
+        if lease != lib.ZL_NO_SPACE:
+            raise refusal_of_records(pool, lease)
+        size_bytes, use = remaining.pop(0)
+        lib.zl_device_trim(pool.c, lib.ZL_PINNED, False)
+        try:
+            slab = native.allocate(lib.ZL_SLAB_RECORD_BYTES + size_bytes, lib.ZL_SLAB)
+        except PoolExhaustedError:
+            if not remaining:
+                raise
+        else:
+            lease = native.slab_open(slab, lib.ZL_PINNED, size_bytes, use, nbytes)
+    return lease
+
+
+def refusal_of_records(pool: Pool, status: int) -> Exception:
+    if status != lib.ZL_NO_BLOCKS:
+        return error_for(status, pool.address)
+    return PoolExhaustedError(
+        f"a pool has at most {pool.figures().max_blocks:,} blocks. Stack small tensors into larger ones."
+    )
+
+
+def locker(pool: Pool) -> Locker:
+    """Where the descriptors of a pool's GPU slabs are kept."""
+    if pool.id not in _lockers:
+        from .._locker import Locker
+
+        if (fd := pool.descriptor()) is None:
+            raise error_for(lib.ZL_SYSTEM, pool.address, errno.EBADF)
+        _lockers.setdefault(pool.id, Locker(f"{pool.id:016x}", fd))
+    return _lockers[pool.id]
+
+
+def close_locker(pool: Pool) -> None:
+    """For a pool that this process is about to leave."""
+    if found := _lockers.pop(pool.id, None):
+        found.close()
+
+
+def key_of(slab: native.Lease) -> str:
+    return f"{_KEY_PREFIX}{slab.block}/{info(slab).generation}"
+
+
+def drop_unwanted_descriptors(pool: Pool) -> None:
+    """Also those of a member that died while it made or retired a slab. A descriptor keeps its GPU memory."""
+    from .._locker import LockerError
+
+    # With no locker there is nothing to drop, and only a member can start one.
+    with contextlib.suppress(LockerError):
+        for key in locker(pool).keys():  # noqa: SIM118
+            numbers = key.removeprefix(_KEY_PREFIX).split("/")
+            if key.startswith(_KEY_PREFIX) and not lib.zl_slab_is_wanted(pool.c, *map(int, numbers)):
+                locker(pool).drop(key)
+
+
+def trim(pool: Pool, device: int, everything: bool = False) -> int:
+    """Retires a device's empty slabs, or those beyond its cache limit, and returns their size."""
+    retired_bytes = int(lib.zl_device_trim(pool.c, device, everything))
+    if device != lib.ZL_PINNED and (retired_bytes or everything):
+        drop_unwanted_descriptors(pool)
+    return retired_bytes
+
+
+def trim_all(pool: Pool, everything: bool = False) -> None:
+    for device in (lib.ZL_PINNED, *dict(gpus(pool))):
+        trim(pool, device, everything)
+
+
+os.register_at_fork(after_in_child=_lockers.clear)
