@@ -16,6 +16,11 @@ void zl_fault_step(const char *name);
 #define ZL_STEP(name) ((void)(name))
 #endif
 
+/* benchmarks/overhead.py builds with 0, to measure what the counters and trace points cost. */
+#ifndef ZL_OBSERVED
+#define ZL_OBSERVED 1
+#endif
+
 enum { ZL_MAX_POOLS = 64 };
 
 struct zl_pool {
@@ -95,6 +100,7 @@ void zl_after_fork_in_child(zl_pool_t *pool);
 zl_status_t zl_lock_as_member(zl_pool_t *pool);                    /* locks only if it returns ZL_OK */
 zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd); /* under the process lock alone */
 bool zl_become(zl_pool_t *pool, uint32_t member, int fd);         /* likewise */
+bool zl_is_dead(int fd, uint32_t member);                         /* without either lock */
 
 /* buddy.c */
 void zl_list_push(zl_pool_t *pool, uint32_t *head, uint32_t page);

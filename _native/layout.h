@@ -108,6 +108,7 @@ typedef struct zl_member {
 typedef struct zl_queue {
     uint64_t capacity, length, unfinished;
     uint32_t watched;
+    uint64_t puts; /* for reports only, so not journalled */
     /* Low half: an epoch, which is the futex. High half: at least the number of sleepers. Changed without the lock. */
     _Alignas(64) _Atomic uint64_t events[ZL_EVENTS];
 } zl_queue_t;
@@ -134,6 +135,7 @@ typedef struct zl_header {
     uint32_t resident_end;
     uint64_t resident_pages;
     uint64_t departed_counters[ZL_COUNTERS];
+    _Atomic uint64_t logged; /* a bit for each counter whose cause some process has logged */
     zl_device_t devices[ZL_MAX_DEVICES];
 } zl_header_t;
 

@@ -16,7 +16,7 @@ static struct flock byte_of(uint32_t member) {
 }
 
 /* Doubt counts as life: it only delays reuse. */
-static bool is_dead(int fd, uint32_t member) {
+bool zl_is_dead(int fd, uint32_t member) {
     struct flock lock = byte_of(member);
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
@@ -163,10 +163,10 @@ void zl_sweep(zl_pool_t *pool, int force) {
     int fd = zl_descriptor(pool);
     uint32_t found = 0;
     for (uint32_t member = 1; fd >= 0 && member < pool->header->members_end; member++) {
-        if (member == pool->member || !pool->members[member].taken || !is_dead(fd, member)) continue;
+        if (member == pool->member || !pool->members[member].taken || !zl_is_dead(fd, member)) continue;
         zl_lock(pool);
         /* The slot may have changed hands, and the descriptor's number may have come to mean another file. */
-        if (pool->members[member].taken && is_dead(fd, member) && zl_descriptor(pool) == fd &&
+        if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
             gpu_work_has_ended(&pool->members[member])) {
             recover(pool, member);
             found++;

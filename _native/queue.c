@@ -49,6 +49,7 @@ static zl_status_t publish(zl_port_t *port, uint32_t message, bool again) {
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
+    if (ZL_OBSERVED) queue->puts += !again;
     set_bell(port, queue);
     return ZL_OK;
 }

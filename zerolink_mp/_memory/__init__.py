@@ -1,8 +1,10 @@
 """The pool: members, leases, limits and statistics. It knows bytes, not tensors."""
 
+import atexit
+import os
 import warnings
 
-from . import arguments, discovery, family, growth
+from . import arguments, discovery, family, growth, statistics
 from .extension import LOADED, ffi, lib, native
 from .failures import error_for
 from .family import home, start_new_family
@@ -21,6 +23,8 @@ def _install() -> bool:
         )
         return False
     native.bind(home=lambda: home().address, grow=growth.grow, join=discovery.join, error=error_for)
+    os.register_at_fork(after_in_parent=statistics.log_causes)
+    atexit.register(statistics.log_causes)
     return True
 
 
@@ -33,6 +37,7 @@ def collect() -> None:
     arguments.settle()
     lib.zl_close_idle_pools()
     home().sweep()
+    statistics.log_causes()
 
 
 def check() -> None:

@@ -35,6 +35,11 @@ def home() -> Pool:
     return _home
 
 
+def home_so_far() -> Pool | None:
+    """As `home`, but without deciding."""
+    return _home
+
+
 def start_new_family() -> None:
     """Makes a new home pool, for this process and the children that it starts from now on."""
     global _home, _settled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from .._errors import PoolExhaustedError
-from . import arguments, machine
+from . import arguments, machine, statistics
 from .extension import lib, native
 from .failures import error_for
 from .pool import Holder, Pool
@@ -36,6 +36,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
         pool.sweep()
         lib.zl_empty_cache(pool.c)
         result = _attempt(pool, nbytes, kind)
+    statistics.log_causes()
     if isinstance(result, int):
         raise _refusal(pool, nbytes, result)
     return result

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import family, slabs
+from . import family, log, slabs
 from .extension import lib
 from .pool import Pool
-
-logger = logging.getLogger("zerolink_mp")
 
 
 class Fallback(enum.Enum):
@@ -31,7 +29,6 @@ class Fallback(enum.Enum):
 
 
 _COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}
-_logged: set[Fallback] = set()
 
 
 def count(counter: int, amount: int = 1) -> None:
@@ -40,9 +37,22 @@ def count(counter: int, amount: int = 1) -> None:
 
 def count_fallback(reason: Fallback) -> None:
     count(lib.ZL_FALLBACKS + _COUNTER_OFFSETS[reason])
-    if reason not in _logged:
-        _logged.add(reason)
-        logger.info("%s (counted in stats() as %s)", reason.value, reason.name)
+    _log_fallback(family.home(), reason)
+
+
+def _log_fallback(pool: Pool, reason: Fallback) -> None:
+    # The others cost only speed.
+    level = logging.WARNING if reason is Fallback.fork_without_membership else logging.INFO
+    counter = lib.ZL_FALLBACKS + _COUNTER_OFFSETS[reason]
+    log.once(pool, counter, level, "%s (counted in stats() as %s)", reason.value, reason.name)
+
+
+def log_causes() -> None:
+    """Logs what happened in C, or in a process with no logging set up."""
+    if (pool := family.home_so_far()) is not None:
+        log.recoveries(pool)
+        for reason in Fallback:
+            _log_fallback(pool, reason)
 
 
 @dataclass(frozen=True, kw_only=True)
