@@ -15,10 +15,15 @@ typedef struct channel {
 
 typedef zl_status_t attempt_t(channel_t *channel, void *argument);
 
+static void end_wait(PyObject **end) {
+    if (*end) zl_trace_end(*end, true);
+}
+
 /* Returns 1 once `attempt` has succeeded, 0 when the time is up, and -1 with an exception. */
 static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, attempt_t *attempt, void *argument) {
     double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) return -1;
+    PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one span, however many sleeps it takes */
     for (uint64_t deadline_ns = 0;;) {
         uint32_t epoch = zl_queue_epoch(&channel->port, event);
         zl_status_t status = attempt(channel, argument);
@@ -28,8 +33,10 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
         if (!deadline_ns) deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
         if (now_ns >= deadline_ns) return 0;
         if (PyErr_CheckSignals()) return -1;
-        ZL_TRACED("wait", Py_BEGIN_ALLOW_THREADS zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
-                  Py_END_ALLOW_THREADS);
+        if (!waiting) waiting = ZL_TRACE_BEGIN("wait");
+        Py_BEGIN_ALLOW_THREADS
+        zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
+        Py_END_ALLOW_THREADS
         if (PyErr_CheckSignals()) return -1;
     }
 }
@@ -68,8 +75,9 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     spare = NULL;
     zl_pool_t *pool = channel->port.pool;
     bool temporary = is_temporary(args[0]);
-    int is_plain;
-    ZL_TRACED("pickle", is_plain = zl_plain_read(plain, args[0], temporary, pool));
+    PyObject *end_pickle = ZL_TRACE_BEGIN("pickle");
+    int is_plain = zl_plain_read(plain, args[0], temporary, pool);
+    if (end_pickle) zl_trace_end(end_pickle, is_plain);
     PyObject *result = is_plain ? NULL : Py_NewRef(Py_False);
     if (is_plain > 0) {
         zl_lease_t *message = zl_lease_allocate(pool, zl_plain_bytes(plain), ZL_MESSAGE);

@@ -37,14 +37,16 @@ bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
 int zl_take_truth(PyObject *result);       /* these two consume `result`, and give -1 for NULL */
 int64_t zl_take_integer(PyObject *result);
 
-/* A profiler may bind `tracer`: tracer(phase) starts a phase, and returns what to call at its end. */
+/* A profiler may bind `tracer`: tracer(phase) starts a phase, and returns what to call at its end. That call
+ * is told whether the phase took place, or was only an attempt at work that is done again another way. */
 PyObject *zl_trace_begin(const char *phase);
-void zl_trace_end(PyObject *end);
+void zl_trace_end(PyObject *end, bool took_place);
+#define ZL_TRACE_BEGIN(phase) (ZL_OBSERVED && zl_hooks.tracer ? zl_trace_begin(phase) : NULL)
 #define ZL_TRACED(phase, ...)                                            \
     do {                                                                 \
-        PyObject *end_ = zl_hooks.tracer ? zl_trace_begin(phase) : NULL; \
+        PyObject *end_ = ZL_TRACE_BEGIN(phase);                          \
         __VA_ARGS__;                                                     \
-        if (end_) zl_trace_end(end_);                                    \
+        if (end_) zl_trace_end(end_, true);                              \
     } while (0)
 
 /* lease.c. A Lease is one reference to a block and one use of its pool. */

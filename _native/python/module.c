@@ -45,11 +45,11 @@ PyObject *zl_trace_begin(const char *phase) {
     return end;
 }
 
-void zl_trace_end(PyObject *end) {
+void zl_trace_end(PyObject *end, bool took_place) {
     PyObject *type, *value, *traceback;
     int error = errno;
     PyErr_Fetch(&type, &value, &traceback);
-    if (zl_take_truth(PyObject_CallNoArgs(end)) < 0) set_tracer_error_aside();
+    if (zl_take_truth(ZL_CALL(end, took_place ? Py_True : Py_False)) < 0) set_tracer_error_aside();
     Py_DECREF(end);
     PyErr_Restore(type, value, traceback);
     errno = error;

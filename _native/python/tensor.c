@@ -143,7 +143,9 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
 static PyObject *rebuild(PyObject *Py_UNUSED(module), PyObject *handle) {
     char *bytes;
     Py_ssize_t size_bytes;
-    return PyBytes_AsStringAndSize(handle, &bytes, &size_bytes) ? NULL : zl_rebuild(bytes, (size_t)size_bytes);
+    PyObject *tensor = NULL;
+    if (!PyBytes_AsStringAndSize(handle, &bytes, &size_bytes)) ZL_TRACED("rebuild", tensor = zl_rebuild(bytes, (size_t)size_bytes));
+    return tensor;
 }
 
 int zl_install_tensors(PyObject *module) {

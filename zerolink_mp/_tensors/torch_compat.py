@@ -1,7 +1,7 @@
 """Every use of a private part of torch."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -84,6 +84,22 @@ def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     return [tensor.detach().values() if tensor.is_nested else tensor]
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def follow_profiler(tell: Callable[[bool], None]) -> None:
+    """Calls `tell` whenever torch's profiler starts or stops recording."""
+    set_enabled = torch.autograd.profiler._set_is_profiler_enabled
+
+    def set_and_tell(enable: bool) -> None:
+        set_enabled(enable)
+        tell(enable)
+
+    torch.autograd.profiler._set_is_profiler_enabled = set_and_tell
+    tell(is_profiling())
 
 
 def worker_info() -> object:
