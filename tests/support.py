@@ -39,7 +39,7 @@ def wait_until(condition, timeout=PATIENCE_S, *, describe=None):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"still false after {timeout} s" + (f": {describe()}" if describe else ""))
-        time.sleep(0.005)
+        time.sleep(0.003)
     return result
 
 
@@ -50,7 +50,7 @@ def wait_until_asleep(pid):
     def settled():
         nonlocal streak
         streak = streak + 1 if psutil.Process(pid).status() == psutil.STATUS_SLEEPING else 0
-        return streak >= 5
+        return streak >= 10
 
     wait_until(settled)
 
@@ -81,7 +81,8 @@ def start(ctx, target, *args):
 
 def finish(*processes, exitcode=0):
     for process in processes:
-        process.join(PATIENCE_S)
+        # Not join(), whose sentinel a child may have closed or passed on to children of its own.
+        wait_until(lambda process=process: process.exitcode is not None, describe=process.__repr__)
         assert process.exitcode == exitcode, f"{process} should have ended with {exitcode}"
 
 

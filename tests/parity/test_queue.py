@@ -360,6 +360,16 @@ def test_only_accepted_puts_count_as_tasks():
     queue.join()
 
 
+def test_tasks_can_be_finished_after_the_queue_is_closed():
+    queue = mp.JoinableQueue()
+    queue.put("task")
+    take(queue)
+    queue.close()
+    assert (queue.qsize(), queue.full()) == (0, False)
+    queue.task_done()
+    queue.join()
+
+
 def block_in(operation, pipe):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

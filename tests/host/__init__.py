@@ -1,0 +1,1 @@
+"""What zerolink_mp promises on the host, beyond what torch.multiprocessing does."""

@@ -1,0 +1,132 @@
+"""What the DataLoader hook adds: batches born in the pool, small slices, and nothing stranded."""
+
+import gc
+
+import pytest
+import torch
+from support import KIB, MIB, PATIENCE_S, kept, values_in, wait_for_live_bytes
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+
+import zerolink_mp as mp
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Numbered(Dataset):
+    def __init__(self, count, length=16 * KIB):
+        self.count, self.length = count, length
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, i):
+        return torch.full((self.length,), float(i))
+
+
+def load(dataset, ctx, **options):
+    options = {"num_workers": 2, "worker_init_fn": mp.worker_init_fn, "timeout": PATIENCE_S} | options
+    return DataLoader(dataset, multiprocessing_context=ctx, **options)
+
+
+def collate_and_report(samples):
+    batch = default_collate(samples)
+    return batch, mp.is_pooled(batch), kept.get("initialised")
+
+
+def note_worker(worker_id):
+    kept["initialised"] = (worker_id, get_worker_info().id)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_hook_alone_collates_into_the_pool_and_runs_the_users_hook(method):
+    hook = mp.with_worker_init(note_worker)
+    batches = list(load(Numbered(8), method, batch_size=2, collate_fn=collate_and_report, worker_init_fn=hook))
+    assert [values_in(batch) for batch, _, _ in batches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert [born_pooled for _, born_pooled, _ in batches] == [True] * 4
+    assert [worker for _, _, worker in batches] == [(0, 0), (1, 1)] * 2
+    assert (mp.stats().live_blocks, mp.stats().fallbacks) == (4, 0)
+
+
+def test_error_in_the_users_hook_reaches_the_loop(fork):
+    with pytest.raises(ZeroDivisionError):
+        list(load(Numbered(2), fork, worker_init_fn=mp.with_worker_init(lambda _: 1 / 0)))
+
+
+class Frames(Dataset):
+    """Decodes an 8 MiB clip for each 64 KiB that it returns."""
+
+    def __init__(self, cut):
+        self.cut = cut
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, i):
+        return self.cut(torch.arange(2.0 * MIB).reshape(128, 128, 128) + i)
+
+
+@pytest.mark.parametrize("cut", [lambda clip: clip[7], lambda clip: clip[:, 7].t()], ids=["dense", "strided"])
+def test_small_slice_of_a_private_storage_ships_only_itself(fork, cut):
+    dataset = Frames(cut)
+    for i, frame in enumerate(load(dataset, fork, batch_size=None, num_workers=1)):
+        assert torch.equal(frame, dataset[i])
+        assert frame.untyped_storage().nbytes() <= 2 * frame.nbytes
+    assert mp.stats().peak_bytes < 8 * MIB
+
+
+def test_overlapping_views_of_one_sample_stay_one_storage(fork):
+    dataset = Frames(lambda clip: (clip, clip[7]))
+    clip, frame = next(iter(load(dataset, fork, batch_size=None, num_workers=1)))
+    clip.fill_(-1)
+    assert values_in(frame) == [-1]
+
+
+def break_early(loader, times):
+    for _ in range(times):
+        for batch in loader:
+            assert values_in(batch) == [0, 1]
+            break
+
+
+@pytest.mark.parametrize("times", [8, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ctx", [mp.get_context("fork"), "fork"], ids=["our queues", "hook alone"])
+def test_early_breaks_leave_memory_flat(ctx, times):
+    break_early(load(Numbered(64, 128 * KIB), ctx, batch_size=2), times)
+    wait_for_live_bytes(0)
+    assert mp.stats().peak_bytes <= 16 * MIB
+
+
+def test_early_breaks_with_persistent_workers_leave_memory_flat():
+    break_early(load(Numbered(64, 128 * KIB), "fork", batch_size=2, persistent_workers=True), 40)
+    wait_for_live_bytes(0)
+    assert mp.stats().peak_bytes <= 16 * MIB
+
+
+class Reporting(Numbered):
+    def __init__(self, side_channel):
+        super().__init__(2)
+        self.side_channel = side_channel
+
+    def __getitem__(self, i):
+        self.side_channel.send(super().__getitem__(i))
+        return i
+
+
+def test_what_a_worker_sends_elsewhere_outlives_it():
+    here, there = mp.Pipe()
+    assert len(list(load(Reporting(there), "fork", num_workers=1))) == 2
+    assert mp.stats().live_blocks == 2
+    assert [values_in(here.recv()) for _ in range(2)] == [[0], [1]]
+
+
+@pytest.mark.parametrize("batch_size", [1, None], ids=["while collating", "while sending"])
+@pytest.mark.parametrize("ctx", [mp.get_context("fork"), "fork"], ids=["our queues", "hook alone"])
+def test_full_pool_is_an_error_in_the_loop_and_not_a_hang(ctx, batch_size):
+    mp.configure(limit=16 * MIB)
+    hoard, batches = [], iter(load(Numbered(64, 256 * KIB), ctx, batch_size=batch_size))
+    with pytest.raises(mp.PoolExhaustedError, match="limit"):
+        hoard.extend(batches)
+    # If the iterator went with the exception's cycle, torch would wait five seconds for each worker.
+    gc.collect()
+    assert 4 <= len(hoard) <= 16
+    assert [values_in(batch) for batch in hoard] == [[i] for i in range(len(hoard))]
