@@ -71,7 +71,7 @@ static int advise(zl_pool_t *pool, uint32_t first, uint32_t pages, int advice) {
 }
 
 /* Neither call changes a byte, so it does not matter that others may be using parts of a slab. */
-zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
+static zl_status_t populate(zl_pool_t *pool, zl_range_t range) {
     for (uint32_t page = range.first, end = range.first + range.pages, pages; page < end; page += pages) {
         pages = (uint32_t)zl_min(end - page, ZL_SLAB_PAGES - page % ZL_SLAB_PAGES);
         ZL_STEP("warm");
@@ -82,6 +82,14 @@ zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
         if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) return ZL_NO_MEMORY;
     }
     return ZL_OK;
+}
+
+zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
+    zl_status_t status = populate(pool, range);
+    zl_lock(pool);
+    set_resident(pool, range, true); /* again: a trim may have punched the free part before we filled it */
+    zl_unlock(pool);
+    return status;
 }
 
 /* Under the lock, so that the pages are still free. Where the kernel's pages are larger than ours, only whole ones

@@ -1,5 +1,6 @@
 /* Making, mapping and unmapping a pool's file. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -59,9 +60,18 @@ static zl_status_t close_and_fail(int fd, zl_status_t status) {
     return status;
 }
 
+/* In a program that was started with a standard stream closed, a stray message would land in the pool's header. */
+static int above_standard_streams(int fd) {
+    if (fd > STDERR_FILENO) return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close_and_fail(fd, ZL_OK);
+    return moved;
+}
+
 static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
     geometry_t g = geometry(space_order);
     struct stat file;
+    if ((fd = above_standard_streams(fd)) < 0) return ZL_SYSTEM;
     if (fstat(fd, &file)) return close_and_fail(fd, ZL_SYSTEM);
     if ((uint64_t)file.st_size != g.end) return close_and_fail(fd, ZL_DAMAGED);
     zl_pool_t *pool = malloc(sizeof *pool);
@@ -157,7 +167,9 @@ int zl_descriptor(const zl_pool_t *pool) {
     return !fstat(fd, &file) && file.st_ino == pool->inode && file.st_dev == pool->device ? fd : -1;
 }
 
-void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = fd; }
+void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = above_standard_streams(fd); }
+
+bool zl_is_member(const zl_pool_t *pool) { return pool->member; }
 
 void zl_get_settings(zl_pool_t *pool, zl_settings_t *settings) {
     zl_lock(pool);

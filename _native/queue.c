@@ -25,11 +25,14 @@ void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {
 
 static void announce(zl_queue_t *queue, zl_event_t event) {
     _Atomic uint64_t *word = &queue->events[event];
-    uint64_t seen = *word, sleepers;
-    do sleepers = seen < SLEEPER || event == ZL_FINISHED ? 0 : seen / SLEEPER - 1;
-    while (!atomic_compare_exchange_weak(word, &seen, sleepers * SLEEPER + (uint32_t)(seen + 1)));
+    bool all = event == ZL_FINISHED;
+    uint64_t seen = *word, next;
+    do next = (seen < SLEEPER || all ? 0 : seen / SLEEPER - 1) * SLEEPER + (uint32_t)(seen + 1);
+    while (!atomic_compare_exchange_weak(word, &seen, next));
     ZL_STEP("before wake");
-    if (seen >= SLEEPER) syscall(SYS_futex, word, FUTEX_WAKE, event == ZL_FINISHED ? INT_MAX : 1, NULL, NULL, 0);
+    /* If nobody was there, those still counted have been killed or have timed out. */
+    if (seen >= SLEEPER && syscall(SYS_futex, word, FUTEX_WAKE, all ? INT_MAX : 1, NULL, NULL, 0) == 0)
+        atomic_compare_exchange_strong(word, &next, (uint32_t)next);
 }
 
 /* Under the lock and after the commit. A death just before leaves the bell wrong until the next put or get. */
@@ -98,6 +101,7 @@ zl_status_t zl_queue_task_done(zl_port_t *port) {
     zl_lock(port->pool);
     uint64_t unfinished = queue->unfinished;
     if (unfinished) ZL_SUB(port->pool, queue->unfinished, 1);
+    if (unfinished == 1) ZL_ADD(port->pool, queue->finishes, 1);
     zl_unlock(port->pool);
     if (unfinished == 1) announce(queue, ZL_FINISHED);
     return unfinished ? ZL_OK : ZL_NO_TASKS;
@@ -112,6 +116,15 @@ static uint64_t read_committed(zl_pool_t *pool, const uint64_t *field) {
 
 uint64_t zl_queue_length(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->length); }
 uint64_t zl_queue_unfinished(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->unfinished); }
+
+bool zl_queue_is_full(zl_port_t *port) { return zl_queue_length(port) >= queue_of(port)->capacity; }
+
+uint32_t zl_queue_finishes(zl_port_t *port) {
+    zl_lock(port->pool);
+    uint32_t finishes = queue_of(port)->finishes;
+    zl_unlock(port->pool);
+    return finishes;
+}
 
 /* The bell costs a system call for each message, so it is kept only for a queue that somebody selects on. */
 void zl_queue_watch(zl_port_t *port) {
@@ -147,7 +160,6 @@ static bool add_sleepers(_Atomic uint64_t *word, uint32_t epoch, uint64_t amount
     return false;
 }
 
-/* A sleeper that is killed stays counted, which costs one idle wake call. */
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns) {
     _Atomic uint64_t *word = &queue_of(port)->events[event];
     if (spin(port, word, epoch, timeout_ns) || !add_sleepers(word, epoch, SLEEPER)) return;

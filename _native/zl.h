@@ -6,6 +6,7 @@
 #ifndef ZL_H
 #define ZL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -80,6 +81,7 @@ zl_status_t zl_open(int fd, zl_pool_t **pool);
 uint64_t zl_id(const zl_pool_t *pool);
 int zl_descriptor(const zl_pool_t *pool); /* -1 once the program has closed it behind our back */
 void zl_replace_descriptor(zl_pool_t *pool, int fd);
+bool zl_is_member(const zl_pool_t *pool);
 void zl_get_settings(zl_pool_t *pool, zl_settings_t *settings);
 void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings);
 
@@ -167,6 +169,8 @@ zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message); /* back to the fr
 zl_status_t zl_queue_task_done(zl_port_t *port);
 uint64_t zl_queue_length(zl_port_t *port);
 uint64_t zl_queue_unfinished(zl_port_t *port);
+uint32_t zl_queue_finishes(zl_port_t *port);
+bool zl_queue_is_full(zl_port_t *port);
 void zl_queue_watch(zl_port_t *port);
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event);
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns);

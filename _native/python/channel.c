@@ -127,7 +127,7 @@ static PyObject *open_message(zl_lease_t *message) {
     return zl_rebuild(message->address, message->size_bytes);
 }
 
-/* A message that cannot be unpickled is used up, as in the standard queue. One whose unpickling was only interrupted
+/* A message that cannot be unpickled is used up, as in the standard queue. One whose unpickling Ctrl-C interrupted
  * goes back to the front; so does one that a pending signal would make the caller drop on return. */
 static PyObject *get(channel_t *channel, PyObject *timeout) {
     uint32_t block;
@@ -137,7 +137,7 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     if (!message) return NULL;
     PyObject *item;
     ZL_TRACED("rebuild", item = open_message(message));
-    if (item ? PyErr_CheckSignals() : !PyErr_ExceptionMatches(PyExc_Exception)) {
+    if (item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         zl_queue_unget(&channel->port, block);
         Py_CLEAR(item);
     }
@@ -145,12 +145,25 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     return item;
 }
 
-static zl_status_t is_finished(channel_t *channel, void *Py_UNUSED(nothing)) {
-    return zl_queue_unfinished(&channel->port) ? ZL_AGAIN : ZL_OK;
+/* The count may have come down to 0 and risen again while we slept. */
+static zl_status_t has_finished(channel_t *channel, void *finishes_before) {
+    bool finished = !zl_queue_unfinished(&channel->port) || zl_queue_finishes(&channel->port) != *(uint32_t *)finishes_before;
+    return finished ? ZL_OK : ZL_AGAIN;
 }
 
 static PyObject *join(channel_t *channel, PyObject *Py_UNUSED(none)) {
-    return keep_trying(channel, ZL_FINISHED, Py_None, is_finished, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+    uint32_t finishes = zl_queue_finishes(&channel->port);
+    return keep_trying(channel, ZL_FINISHED, Py_None, has_finished, &finishes) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static zl_status_t has_room(channel_t *channel, void *Py_UNUSED(nothing)) {
+    return zl_queue_is_full(&channel->port) ? ZL_AGAIN : ZL_OK;
+}
+
+static PyObject *wait_for_room(channel_t *channel, PyObject *timeout) {
+    int room = keep_trying(channel, ZL_WRITABLE, timeout, has_room, NULL);
+    if (!room) PyErr_SetNone(zl_hooks.full_error);
+    return room > 0 ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
@@ -202,6 +215,7 @@ int zl_install_channels(PyObject *module) {
     static PyMethodDef methods[] = {
         {"put_if_plain", ZL_FAST(put_if_plain)},
         {"put_pickle", ZL_FAST(put_pickle)},
+        {"wait_for_room", (PyCFunction)wait_for_room, METH_O, NULL},
         {"get", (PyCFunction)get, METH_O, NULL},
         {"join", (PyCFunction)join, METH_NOARGS, NULL},
         {"task_done", (PyCFunction)task_done, METH_NOARGS, NULL},

@@ -437,3 +437,42 @@ def test_one_way_pipe_delivers_and_then_reports_its_end():
     assert (values_in(reader.recv()), reader.recv_bytes()) == ([1], b"raw")
     with pytest.raises(EOFError):
         reader.recv()
+
+
+def test_join_returns_when_the_count_touches_zero_and_rises_again(fork):
+    queue = fork.JoinableQueue()
+    queue.put(1)
+    waiter = start(fork, queue.join)
+    wait_until_asleep(waiter.pid)
+    queue.get()
+    queue.task_done()
+    queue.put(2)
+    finish(waiter)
+    assert queue.get() == 2
+    queue.close()
+    queue.join_thread()
+
+
+def test_a_refused_put_does_not_pickle_its_item(fork):
+    class Counted:
+        times = 0
+
+        def __reduce__(self):
+            Counted.times += 1
+            return int, ()
+
+    queue = fork.Queue(1)
+    queue.put(1)
+    with pytest.raises(Full):
+        queue.put_nowait(Counted())
+    assert (Counted.times, queue.get()) == (0, 1)
+    queue.close()
+    queue.join_thread()
+
+
+def test_a_small_array_arrives_owning_its_data(fork):
+    queue = fork.Queue()
+    queue.put(np.arange(4))
+    assert queue.get().flags.owndata
+    queue.close()
+    queue.join_thread()

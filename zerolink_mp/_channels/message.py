@@ -12,6 +12,8 @@ from .._tensors import pickling, worker
 from .._tensors.reduce import Envelope
 from .._tensors.survey import registered_reducers
 
+_OWNING_ARRAY_BYTES = 1000  # NumPy's own threshold
+
 
 class _Message(Envelope):
     """Also the pickler's file. Protocol 5 hands large buffers to it as they are, so they are copied only once."""
@@ -39,10 +41,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reducer = registered_reducers.get(type(obj))
         if reducer is None:
-            # Protocol 5 would keep an array read-only, and the standard queue does not.
             numpy = sys.modules.get("numpy")
-            read_only = numpy is not None and type(obj) is numpy.ndarray and not obj.flags.writeable
-            return obj.__reduce__() if read_only else NotImplemented
+            # Unlike the standard queue's protocol, 5 keeps an array read-only, and a small one from owning its data.
+            if numpy and type(obj) is numpy.ndarray and (obj.nbytes <= _OWNING_ARRAY_BYTES or not obj.flags.writeable):
+                return obj.__reduce__()
+            return NotImplemented
         method = pickling.ENVELOPE_METHODS.get(reducer)
         if method is None:
             return reducer(obj)

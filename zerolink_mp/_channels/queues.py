@@ -9,9 +9,10 @@ import select
 import time
 from multiprocessing import context, reduction, util
 from types import GenericAlias
-from typing import Any
+from typing import Any, cast
 
 from .._memory import lib, native
+from .._memory.pool import Pool
 from .._tensors import pickling, worker
 from .._tensors.reduce import Block, Envelope
 from .._tensors.torch_compat import worker_info
@@ -47,6 +48,16 @@ class _End:
 
     def close(self) -> None:
         self.closed = True
+
+
+class _Remains:
+    """What is left of a closed queue that no other process has."""
+
+    def __init__(self, unread: int) -> None:
+        self.length = lambda: unread
+
+    def __getattr__(self, name: str) -> Any:
+        raise OSError("handle is closed")
 
 
 class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
@@ -87,6 +98,11 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             self._put_pickled(obj, timeout if block else 0)
 
     def _put_pickled(self, obj: Any, timeout: float | None) -> None:
+        if self._maxsize != _UNBOUNDED:
+            # Reducers have effects, such as handing out a descriptor, which each refused put() would repeat.
+            start = time.monotonic()
+            self._channel.wait_for_room(timeout)
+            timeout = None if timeout is None else timeout - (time.monotonic() - start)
         loader = worker.current()
         if loader is None or loader.result_queue is not self:
             message.send(self._channel, obj, timeout)
@@ -112,6 +128,11 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def close(self) -> None:
         self._closed = True
+        if isinstance(self._channel, native.Channel) and (unread := self._channel.length()):
+            lease = self._channel.lease
+            if not Pool(lease.pool).is_shared(lease.block):
+                # Nobody can read them any more, except a thread that is in get() already, and that has the channel.
+                self._channel = self._reader._channel = self._writer._channel = cast("native.Channel", _Remains(unread))
 
     def join_thread(self) -> None:
         assert self._closed, f"Queue {self!r} not closed"
@@ -121,6 +142,10 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
 
 class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignore[type-arg]
+    def close(self) -> None:
+        """Keeps the queue, because `join` and `task_done` still work."""
+        self._closed = True
+
     def task_done(self) -> None:
         self._channel.task_done()
 

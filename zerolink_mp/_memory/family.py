@@ -10,7 +10,7 @@ import threading
 from multiprocessing import context, reduction
 from typing import Any
 
-from .extension import native
+from .extension import lib, native
 from .pool import Pool
 
 # Where a child that was not forked finds the descriptor. It is on `sys` because the child may never import us.
@@ -47,6 +47,18 @@ def start_new_family() -> None:
     native.forget_home()
 
 
+def leave_if_shut_out() -> bool:
+    """A daemon that closes every descriptor, or changes user, before it has used the pool gets one of its own."""
+    assert _home is not None
+    fd = _home.descriptor()
+    if lib.zl_is_member(_home.c) or (fd is not None and os.geteuid() in (0, os.fstat(fd).st_uid)):
+        return False
+    settings = _home.settings()
+    start_new_family()
+    lib.zl_set_settings(_home.c, settings)
+    return True
+
+
 class Call:
     """Unpickles as the result of a call."""
 
@@ -61,6 +73,8 @@ class _Bequest:
     """Hands the descriptor to a starting child, before it imports ``__main__`` and with the standard library alone."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        home()
+        leave_if_shut_out()
         if context.get_spawning_popen() is None or (fd := home().descriptor()) is None:
             return tuple, ()
         inherited = Call(operator.methodcaller("detach"), reduction.DupFd(fd))
@@ -69,8 +83,8 @@ class _Bequest:
 
 
 def _before_fork() -> None:
-    if _home is not None:
-        _home.descriptor()
+    if _home is not None and not hasattr(sys, _INHERITED):
+        leave_if_shut_out()
 
 
 def _after_fork() -> None:

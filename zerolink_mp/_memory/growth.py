@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from .._errors import PoolExhaustedError
-from . import arguments, machine, statistics
+from . import arguments, family, machine, statistics
 from .extension import lib, native
 from .failures import error_for
 from .pool import Holder, Pool
@@ -27,8 +27,8 @@ def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
 
 
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
-    pool = Pool(pool_address)
-    pool.descriptor()
+    moved = kind != lib.ZL_MESSAGE and family.leave_if_shut_out()
+    pool = family.home() if moved else Pool(pool_address)
     arguments.settle()
     lib.zl_sweep(pool.c, False)
     result = _attempt(pool, nbytes, kind)

@@ -64,11 +64,9 @@ class Pool:
 
     def descriptor(self) -> int | None:
         """The pool's descriptor. If the program has closed it, another is fetched from any member that has one."""
-        if (fd := int(lib.zl_descriptor(self.c))) >= 0:
-            return fd
-        if (found := discovery.find(self.id)) is not None:
+        if lib.zl_descriptor(self.c) < 0 and (found := discovery.find(self.id)) is not None:
             lib.zl_replace_descriptor(self.c, found)
-        return found
+        return fd if (fd := int(lib.zl_descriptor(self.c))) >= 0 else None
 
     def settings(self) -> Any:
         current = ffi.new("zl_settings_t *")
@@ -84,6 +82,12 @@ class Pool:
     def sweep(self) -> None:
         self.descriptor()
         lib.zl_sweep(self.c, True)
+
+    def is_shared(self, block: int) -> bool:
+        """Whether a living process other than this one, or an unread message, refers to a block that we hold."""
+        if lib.zl_references(self.c, block) > 1:
+            self.sweep()
+        return bool(lib.zl_references(self.c, block) > 1)
 
     def figures(self) -> Any:
         """A ``zl_stats_t``."""

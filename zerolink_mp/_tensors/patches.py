@@ -1,5 +1,6 @@
 """The methods of torch that must know about pooled storage. For any other storage each does what it did."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function_unary
 
-from .._memory import lib, native
+from .._memory import native
 from .._memory.pool import Pool
 from . import placement, torch_compat
 
@@ -46,15 +47,15 @@ def _share_tensor(original: Method) -> Method:
 
 def _guard_move_out(original: Method) -> Method:
     def move_out(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        if (lease := native.lease_of(self)) is not None:
-            pool = Pool(lease.pool)
-            pool.sweep()
-            if lib.zl_references(pool.c, lease.block) > 1:
-                raise RuntimeError(
-                    f"{original.__name__}() would move this storage out of the zerolink_mp pool, and cut it off from "
-                    "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
-                )
-        return original(self, *args, **kwargs)
+        if (lease := native.lease_of(self)) is not None and Pool(lease.pool).is_shared(lease.block):
+            raise RuntimeError(
+                f"{original.__name__}() would move this storage out of the zerolink_mp pool, and cut it off from "
+                "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
+            )
+        result = original(self, *args, **kwargs)
+        if lease is not None and torch_compat.tensor_count(self) <= 1:  # or a NumPy view may still point at the block
+            del self._zerolink_lease  # type: ignore[attr-defined]
+        return result
 
     return move_out
 
@@ -86,7 +87,12 @@ def _restore_shape(original: Method) -> Method:
 
 def _new_shared(original: Method) -> Any:
     def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
-        return placement.new_storage(size) if torch.device(device).type == "cpu" else original(size, device=device)
+        if torch.device(device).type != "cpu":
+            return original(size, device=device)
+        storage = placement.new_storage(size)
+        if torch_compat.worker_info() is None:  # torch gives zeros, but a worker collates over every byte
+            ctypes.memset(storage.data_ptr(), 0, size)
+        return storage
 
     return classmethod(new_shared)
 
