@@ -83,25 +83,41 @@ static zl_backlog_row_t *backlog_of(const walk_t *walk, uint32_t block) {
     return walk->row_of[block] ? &walk->census->backlogs[walk->row_of[block] - 1] : NULL;
 }
 
-/* False if the queue has gone meanwhile, and the bytes may be someone else's. */
+/* Copies the start of a block. False if the block has gone meanwhile, and the bytes may be someone else's. */
+static bool read_start(const walk_t *walk, uint32_t index, const zl_block_t *block, void *to, size_t size_bytes) {
+    if (block->offset > (uint64_t)walk->pool->space_pages * ZL_PAGE_BYTES - size_bytes) return false;
+    copy_once(to, walk->pool->data + block->offset, size_bytes);
+    zl_block_t now = block_at(walk, index);
+    return now.kind == block->kind && now.generation == block->generation;
+}
+
 static bool read_queue(const walk_t *walk, const zl_block_t *block, zl_backlog_row_t *row) {
     zl_queue_t queue;
-    if (block->offset > (uint64_t)walk->pool->space_pages * ZL_PAGE_BYTES - sizeof queue) return false;
-    copy_once(&queue, walk->pool->data + block->offset, sizeof queue);
+    if (!read_start(walk, row->block, block, &queue, sizeof queue)) return false;
     row->messages = queue.length;
     row->capacity = queue.capacity;
     row->puts = queue.puts;
-    zl_block_t now = block_at(walk, row->block);
-    return now.kind == ZL_QUEUE && now.generation == block->generation && queue.length <= walk->pool->max_tickets;
+    return queue.length <= walk->pool->max_tickets; /* a new queue has the block's old bytes for a moment */
 }
 
-static bool find_backlogs(walk_t *walk) {
+static void count_slab(const walk_t *walk, uint32_t index, const zl_block_t *block) {
+    struct {
+        uint64_t size_bytes;
+        uint32_t device, use, shift, blocks;
+    } slab;
+    _Static_assert(sizeof slab == offsetof(zl_slab_t, heap), "this is how a zl_slab_t starts");
+    if (read_start(walk, index, block, &slab, sizeof slab) && slab.blocks && slab.device < ZL_MAX_DEVICES)
+        walk->census->used_slab_bytes[slab.device] += slab.size_bytes;
+}
+
+static bool scan_blocks(walk_t *walk) {
     zl_census_t *census = walk->census;
     for (uint32_t index = ZL_ROOT + 1, room = 0; index < walk->pool->header->blocks_end; index++) {
         zl_block_t block = block_at(walk, index);
+        if (block.kind == ZL_SLAB && block.service == ZL_IN_SERVICE) count_slab(walk, index, &block);
         if (block.kind != ZL_QUEUE && !(block.kind == ZL_SCOPE && block.first)) continue;
         zl_backlog_row_t row = {.block = index, .generation = block.generation};
-        row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : ZL_IN_SCOPE;
+        row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.service == ZL_IN_SERVICE ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
         if (block.kind == ZL_QUEUE && !read_queue(walk, &block, &row)) continue;
         if (census->backlog_count == room) {
             zl_backlog_row_t *rows = realloc(census->backlogs, (room = 2 * room + 16) * sizeof row);
@@ -129,6 +145,8 @@ static void count_holds(const walk_t *walk, zl_member_row_t *row) {
                 row->held_bytes += block.size_bytes;
                 row->sole_bytes += block.references == 1 ? block.size_bytes : 0;
                 row->held_blocks++;
+            } else if (block.kind == ZL_DEVICE_DATA) {
+                row->gpu_bytes += block.size_bytes;
             } else if (block.kind && row->alive && backlog_of(walk, index)) {
                 add_holder(backlog_of(walk, index), row->pid);
             }
@@ -144,7 +162,7 @@ static void count_members(const walk_t *walk) {
         zl_member_row_t row = {.pid = member->pid, .slot = slot, .alive = slot && !zl_is_dead(fd, slot)};
         for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) row.counters[counter] = member->counters[counter];
         count_holds(walk, &row);
-        if (slot || row.held_blocks) walk->census->members[walk->census->member_count++] = row;
+        if (slot || row.held_blocks || row.gpu_bytes) walk->census->members[walk->census->member_count++] = row;
         zl_backlog_row_t *outbox = backlog_of(walk, ticket_at(walk, member->outbox_ticket).block);
         if (!outbox || outbox->kind != ZL_IN_SCOPE) continue;
         outbox->kind = row.alive ? ZL_IN_OUTBOX : ZL_IN_ORPHANED_OUTBOX;
@@ -182,13 +200,16 @@ static bool count_tensors(const walk_t *walk) {
         if (walk->row_of[ticket.owner]) pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
     }
     qsort(pairs, count, sizeof *pairs, compare_pairs);
-    for (size_t i = 0; i < count; i++) {
-        zl_block_t block = block_at(walk, (uint32_t)(pairs[i] >> 32));
-        if (!zl_is_payload(block.kind) || block.kind == ZL_MESSAGE) continue;
+    for (size_t i = 0, last_unread = 0; i < count; i++) {
+        uint32_t index = (uint32_t)(pairs[i] >> 32);
+        zl_block_t block = block_at(walk, index);
+        if (block.kind != ZL_DATA && block.kind != ZL_DEVICE_DATA) continue;
         zl_backlog_row_t *row = &walk->census->backlogs[(uint32_t)pairs[i]];
         row->tensors++;
         if (!i || pairs[i] != pairs[i - 1]) row->bytes += block.size_bytes;
-        if (!i || pairs[i] >> 32 != pairs[i - 1] >> 32) walk->census->unread_bytes += block.size_bytes;
+        if (row->kind == ZL_IN_SNAPSHOT || index == last_unread) continue;
+        walk->census->unread_bytes += block.size_bytes;
+        last_unread = index;
     }
     free(pairs);
     return true;
@@ -199,7 +220,7 @@ zl_census_t *zl_census(const zl_pool_t *glimpse) {
     if (!census) return NULL;
     walk_t walk = {glimpse, census, calloc(glimpse->header->blocks_end + 1, sizeof(uint32_t))};
     census->members = calloc(glimpse->header->members_end, sizeof *census->members);
-    bool done = walk.row_of && census->members && find_backlogs(&walk);
+    bool done = walk.row_of && census->members && scan_blocks(&walk);
     if (done) {
         count_members(&walk);
         count_messages(&walk);

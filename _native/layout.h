@@ -57,7 +57,7 @@ typedef struct zl_block {
     uint32_t first, last; /* the tickets that this block owns */
     uint32_t next;        /* on the free or the dying list */
     uint32_t slab;        /* the ZL_SLAB block whose heap `run` belongs to, or 0 for the pool's own */
-    uint32_t service;     /* of a ZL_SLAB block */
+    uint32_t service;     /* of a ZL_SLAB block; for reports, also of a snapshot's scope */
 } zl_block_t;
 
 /* The bytes of a ZL_SLAB block. Its heap counts in units of 2^shift bytes, so one size of record serves every slab.

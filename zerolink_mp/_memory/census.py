@@ -1,15 +1,17 @@
-"""Who holds what in a pool, and what waits unread. Looking takes no lease and no lock, and stores nothing there."""
+"""Everything that a report says about a pool: its totals, who holds what, and what waits unread."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
+from . import statistics
 from .extension import ffi, lib
 from .pool import Pool
+from .statistics import Stats
 
-Kind = Literal["queue", "scope", "outbox", "orphaned_outbox"]
-_KINDS: tuple[Kind, ...] = ("queue", "scope", "outbox", "orphaned_outbox")  # in the order of zl_backlog_kind_t
+Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot"]
+_KINDS: tuple[Kind, ...] = get_args(Kind)  # in the order of zl_backlog_kind_t
 _UNBOUNDED = 2**64 - 1
 
 
@@ -25,23 +27,6 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Counts since the pool was made, over all processes that it has had."""
-
-    traffic: Traffic = Traffic()
-    leases_recovered: int = 0
-    repairs: int = 0
-    integrity_failures: int = 0
-
-    @classmethod
-    def of(cls, pool: Pool) -> "Totals":
-        figures = pool.figures()
-        counts = figures.counters
-        rare = (counts[lib.ZL_LEASES_RECOVERED], counts[lib.ZL_REPAIRS], counts[lib.ZL_INTEGRITY_FAILURES])
-        return cls(Traffic.of(counts), *rare)
-
-
-@dataclass(frozen=True)
 class Member:
     slot: int
     pid: int
@@ -51,6 +36,7 @@ class Member:
     held_blocks: int
     sole_bytes: int
     """The part of `held_bytes` to which nothing else refers."""
+    gpu_bytes: int
     traffic: Traffic
 
 
@@ -72,9 +58,23 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Census:
+    """Counts are since the pool was made, over all the processes that it has had. Lists have the largest first."""
+
+    traffic: Traffic = Traffic()
+    leases_recovered: int = 0
+    repairs: int = 0
+    integrity_failures: int = 0
+    devices: Mapping[str, Stats] = field(default_factory=lambda: {"cpu": Stats()})
+    used_bytes: Mapping[str, int] = field(default_factory=lambda: {"cpu": 0})
+    """For each device, the memory that cannot be given back: the pages or slabs in which something lives."""
     members: tuple[Member, ...] = ()
     backlogs: tuple[Backlog, ...] = ()
     unread_bytes: int = 0
+
+    def fragmentation(self, device: str) -> float:
+        """The share of `used_bytes` that is not live."""
+        live, used = self.devices[device].live_bytes, self.used_bytes[device]
+        return 1 - live / used if 0 < live < used else 0.0
 
     @property
     def queues(self) -> list[Backlog]:
@@ -86,7 +86,11 @@ class Census:
 
     @property
     def unread_tensors(self) -> int:
-        return sum(backlog.tensors for backlog in self.backlogs)
+        return sum(backlog.tensors for backlog in self.backlogs if backlog.kind != "snapshot")
+
+    @property
+    def published_bytes(self) -> int:
+        return sum(backlog.size_bytes for backlog in self.backlogs if backlog.kind == "snapshot")
 
 
 @contextlib.contextmanager
@@ -99,15 +103,8 @@ def _owned(pointer: Any, free: Any) -> Iterator[Any]:
         free(pointer)
 
 
-@contextlib.contextmanager
-def glimpse(pool: Pool) -> Iterator[Pool]:
-    """Stands for `pool` in calls that only read, with a lock of its own. Nothing else may be called on it."""
-    with _owned(lib.zl_glimpse(pool.c), lib.zl_free_glimpse) as pointer:
-        yield Pool(int(ffi.cast("uintptr_t", pointer)))
-
-
 def _member(row: Any) -> Member:
-    holdings = (row.held_bytes, row.held_blocks, row.sole_bytes)
+    holdings = (row.held_bytes, row.held_blocks, row.sole_bytes, row.gpu_bytes)
     return Member(row.slot, row.pid, bool(row.alive), *holdings, Traffic.of(row.counters))
 
 
@@ -125,13 +122,33 @@ def _backlog(row: Any) -> Backlog:
     )
 
 
-def take(glimpsed: Pool) -> Census:
-    """The members and the backlogs of a `glimpse`, each with the largest first."""
-    with _owned(lib.zl_census(glimpsed.c), lib.zl_free_census) as found:
+def take(pool: Pool, *, locked: bool = False) -> Census:
+    """Takes no lease. Unless `locked`, it takes no lock either and stores nothing in the pool.
+
+    With `locked`, the totals are read under the pool's lock, so that no counter is ever seen to go back.
+    """
+    with (
+        _owned(lib.zl_glimpse(pool.c), lib.zl_free_glimpse) as glimpse,
+        _owned(lib.zl_census(glimpse), lib.zl_free_census) as found,
+    ):
+        source = pool if locked else Pool(int(ffi.cast("uintptr_t", glimpse)))
+        figures, devices = source.figures(), statistics.snapshots(source)
+        used_bytes = dict(zip(devices, found.used_slab_bytes, strict=False))
+        used_bytes["cpu"] += figures.used_bytes - devices["cpu"].pinned_bytes
         members = [_member(found.members[index]) for index in range(found.member_count)]
         backlogs = [_backlog(found.backlogs[index]) for index in range(found.backlog_count)]
         return Census(
-            tuple(sorted(members, key=lambda member: -member.held_bytes)),
-            tuple(sorted(backlogs, key=lambda backlog: -backlog.size_bytes)),
-            found.unread_bytes,
+            traffic=Traffic.of(figures.counters),
+            leases_recovered=figures.counters[lib.ZL_LEASES_RECOVERED],
+            repairs=figures.counters[lib.ZL_REPAIRS],
+            integrity_failures=figures.counters[lib.ZL_INTEGRITY_FAILURES],
+            devices=devices,
+            used_bytes=used_bytes,
+            members=tuple(sorted(members, key=lambda member: -member.held_bytes - member.gpu_bytes)),
+            backlogs=tuple(
+                backlog
+                for backlog in sorted(backlogs, key=lambda backlog: -backlog.size_bytes)
+                if backlog.tensors or backlog.kind == "queue"
+            ),
+            unread_bytes=found.unread_bytes,
         )

@@ -130,6 +130,7 @@ def take(obj: object) -> Snapshot:
         ) from error
 
     holder = _Holder(scope := native.allocate(0, lib.ZL_SCOPE))
+    lib.zl_mark_snapshot(Pool(scope.pool).c, scope.block)
     try:
         parts = [_store(holder, source) for source in describer.sources]
         # A reader must not come to wait for a copy that the publisher's death has cut short.
