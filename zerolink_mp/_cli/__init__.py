@@ -8,10 +8,11 @@ import argparse
 import signal
 from collections.abc import Sequence
 
-from . import bench
+from . import bench, top
 
 _COMMANDS = {
     "bench": bench,
+    "top": top,
 }
 
 

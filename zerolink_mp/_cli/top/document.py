@@ -1,0 +1,110 @@
+"""A report in its JSON form, which docs/monitoring.md describes. A rate is None until there are two readings."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ..._memory.census import Backlog, Census, Member, Traffic
+from .sampling import Process, Reading, Unreadable
+
+Document = dict[str, Any]
+
+VERSION = 1
+_UNKNOWN = Process("", "", 0)
+_CHANNELS = {"scope": "pool_or_loader", "outbox": "pipe", "orphaned_outbox": "pipe_of_ended_sender"}
+_DEVICE_FIELDS = ("live_bytes", "live_blocks", "resident_bytes", "pinned_bytes", "peak_bytes", "limit_bytes")
+
+
+def _rate(growth: int, seconds: float | None) -> float | None:
+    return None if seconds is None else round(max(growth, 0) / seconds, 1)
+
+
+def _traffic(now: Traffic, before: Traffic, seconds: float | None) -> Document:
+    totals = asdict(now)
+    return totals | {f"{key}_per_second": _rate(totals[key] - old, seconds) for key, old in asdict(before).items()}
+
+
+def _process(member: Member, pid: int, process: Process, before: Traffic, seconds: float | None) -> Document:
+    return {
+        "pid": pid,
+        "name": process.name,
+        "command": process.command,
+        "alive": member.alive,
+        "held_bytes": member.held_bytes,
+        "held_blocks": member.held_blocks,
+        "sole_bytes": member.sole_bytes,
+        "gpu_bytes": member.gpu_bytes,
+        **_traffic(member.traffic, before, seconds),
+    }
+
+
+def _queue(queue: Backlog, before: Backlog | None, seconds: float | None) -> Document:
+    puts, growth = queue.puts - (before.puts if before else 0), queue.messages - (before.messages if before else 0)
+    return {
+        "id": queue.id,
+        "depth": queue.messages,
+        "maxsize": queue.capacity,
+        "tensors": queue.tensors,
+        "bytes": queue.size_bytes,
+        "puts_per_second": _rate(puts, seconds),
+        "gets_per_second": _rate(puts - growth, seconds),
+    }
+
+
+def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
+    now, before = reading.census, earlier.census if earlier else Census()
+    seconds = reading.at_seconds - earlier.at_seconds if earlier else None
+    sent_before = {(member.slot, member.pid): member.traffic for member in before.members}
+    queues_before = {queue.id: queue for queue in before.queues}
+    # Only a process that has the pool open lends a member its name: a pid alone may have been reused.
+    known = {process.own_pid: (pid, process) for pid, process in reading.processes.items()}
+
+    def identify(own_pid: int, alive: bool = True) -> tuple[int, Process]:
+        return known[own_pid] if alive and own_pid in known else (own_pid, _UNKNOWN)
+
+    def holders(backlog: Backlog) -> Document:
+        return {"holders": backlog.holders, "pids": [identify(pid)[0] for pid in backlog.pids]}
+
+    return {
+        "id": f"{pool_id:016x}",
+        "pids": list(reading.processes),
+        "devices": {
+            device: {field: getattr(stats, field) for field in _DEVICE_FIELDS}
+            | {"fragmentation_ratio": round(now.fragmentation(device), 4)}
+            for device, stats in now.devices.items()
+        },
+        **_traffic(now.traffic, before.traffic, seconds),
+        "unread_messages": now.unread_messages,
+        "unread_tensors": now.unread_tensors,
+        "unread_bytes": now.unread_bytes,
+        "published_bytes": now.published_bytes,
+        "fallbacks": dict(now.devices["cpu"].fallback_reasons),
+        "leases_recovered": now.leases_recovered,
+        "repairs": now.repairs,
+        "integrity_failures": now.integrity_failures,
+        "processes": [
+            _process(
+                member,
+                *identify(member.pid, member.alive),
+                sent_before.get((member.slot, member.pid), Traffic()),
+                seconds,
+            )
+            for member in now.members
+            if member.alive or member.held_bytes or member.gpu_bytes
+        ],
+        "queues": [_queue(queue, queues_before.get(queue.id), seconds) | holders(queue) for queue in now.queues],
+        "other_channels": [
+            {"kind": _CHANNELS[other.kind], "tensors": other.tensors, "bytes": other.size_bytes, **holders(other)}
+            for other in now.backlogs
+            if other.kind in _CHANNELS
+        ],
+    }
+
+
+def build(before: dict[int, Reading], readings: dict[int, Reading], unreadable: list[Unreadable]) -> Document:
+    pools = [_pool(pool_id, reading, before.get(pool_id)) for pool_id, reading in readings.items()]
+    pools.sort(key=lambda pool: (-sum(device["resident_bytes"] for device in pool["devices"].values()), pool["id"]))
+    return {
+        "version": VERSION,
+        "pools": pools,
+        "unreadable": [{"id": f"{pool_id:016x}", "pids": pids, "reason": why} for pool_id, pids, why in unreadable],
+    }

@@ -1,0 +1,83 @@
+"""Reading this user's pools. Each is open only while it is read, so that a viewer keeps no finished job's memory."""
+
+import collections
+import os
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._errors import HandleError
+from ..._memory import census, discovery, lib
+from ..._memory.pool import Pool
+
+_COMMAND_BYTES = 1024
+
+
+class Process(NamedTuple):
+    name: str
+    command: str
+    """Both are as the process gave them, so not fit for a terminal."""
+    own_pid: int
+    """Its pid as it sees it, and as the pool has it. That differs from ours if it runs in a container."""
+
+
+class Reading(NamedTuple):
+    at_seconds: float
+    census: census.Census
+    processes: dict[int, Process]
+    """Those that have the pool open, whether or not they have used it."""
+
+
+class Unreadable(NamedTuple):
+    pool_id: int
+    pids: list[int]
+    reason: str
+
+
+def _describe(pid: int) -> Process:
+    try:
+        name = Path(f"/proc/{pid}/comm").read_bytes().removesuffix(b"\n")
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            command = file.read(_COMMAND_BYTES).rstrip(b"\0").replace(b"\0", b" ")
+        nested = re.search(rb"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    except OSError:
+        return Process("", "", pid)
+    own_pid = int(nested[1]) if nested else pid
+    return Process(name.decode(errors="backslashreplace"), command.decode(errors="backslashreplace"), own_pid)
+
+
+def _take_census(pool_id: int, paths: list[str]) -> census.Census | None:
+    """None if the pool has ended."""
+    for path in paths:
+        if (fd := discovery.open_at(path, pool_id)) is not None:
+            pool = Pool.open(fd)
+            try:
+                return census.take(pool)
+            finally:
+                lib.zl_unuse_pool(pool.c)
+                lib.zl_close_idle_pools()
+    return None
+
+
+def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Unreadable]]:
+    """By pool id. The viewer's own descriptors count for nothing, which leaves out the pool that its import made."""
+    paths: dict[int, dict[int, str]] = collections.defaultdict(dict)
+    for pool_id, path in discovery.open_descriptors():
+        if (pid := int(path.split("/")[2])) != os.getpid():
+            paths[pool_id][pid] = path
+    readings, unreadable = {}, []
+    for pool_id, by_pid in paths.items():
+        if only_pid is not None and only_pid not in by_pid:
+            continue
+        try:
+            found = _take_census(pool_id, list(by_pid.values()))
+        except HandleError:
+            reason = "it is still being made, or belongs to a release of zerolink_mp with another layout"
+            unreadable.append(Unreadable(pool_id, sorted(by_pid), reason))
+        except OSError as error:
+            unreadable.append(Unreadable(pool_id, sorted(by_pid), str(error)))
+        else:
+            if found is not None:
+                readings[pool_id] = Reading(time.monotonic(), found, {pid: _describe(pid) for pid in sorted(by_pid)})
+    return readings, unreadable
