@@ -154,3 +154,17 @@ void zl_empty_cache(zl_pool_t *pool) {
     zl_unlock(pool);
     trim_to(pool, 0);
 }
+
+/* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */
+void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
+    zl_lock(pool);
+    uint32_t page = pool->blocks[block].run;
+    page += pool->pages[page].pages;
+    uint32_t slab_end = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_SLAB_PAGES);
+    for (uint32_t end; page < slab_end; page = end) {
+        bool used = pool->pages[page].tag >= ZL_RUN_USED;
+        end = used ? page + pool->pages[page].pages : zl_buddy_free_end(pool, page);
+        if (!used && zl_resident_pages(pool, page, end - page)) punch(pool, page, end);
+    }
+    zl_unlock(pool);
+}

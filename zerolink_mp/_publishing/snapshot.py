@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing import reductions as torch_reductions
 
-from .._memory import lib, native
+from .._memory import home, lib, native
 from .._memory.family import Call
-from .._memory.pool import Pool
 from .._shared_list import PooledBytes
 from .._sharing import empty, is_pooled
-from .._tensors import placement, torch_compat
-from .._tensors.reduce import Block, Envelope
+from .._tensors import placement, rebuild, torch_compat
+from .._tensors.reduce import Envelope
 from . import private
 
 _STATE_DICT_REMEDY = "If it is a module, publish its state_dict()."
@@ -71,6 +70,18 @@ def _require_memory(tensor: torch.Tensor) -> None:
 
 
 class _Holder(Envelope):
+    """Gives a new scope a ticket on each block that it is shown."""
+
+    scope: native.Lease
+
+    def __init__(self) -> None:
+        super().__init__(native.allocate(0, lib.ZL_SCOPE))
+        self.host_blocks: list[int] = []
+
+    def hold_on_host(self, lease: native.Lease) -> bytes:
+        self.host_blocks.append(lease.block)
+        return self.offer(lease, b"")
+
     def offer(self, lease: native.Lease, extra: bytes) -> bytes:
         lease.offer(b"", self.scope)
         return lease.name(extra)
@@ -104,18 +115,12 @@ def _copy_on_device(storage: torch.UntypedStorage) -> torch.Tensor:
 def _store(holder: _Holder, source: torch.UntypedStorage | PooledBytes) -> Call:
     """What unpickles as a `PooledBytes`, as a lease for a host storage, or as a tensor of bytes for a device's."""
     if isinstance(source, PooledBytes):
-        assert holder.scope is not None
         lease = source.lease if source.lease.pool == holder.scope.pool else PooledBytes.of(source.view).lease
-        return Call(PooledBytes, _reduced_block(holder, lease))
+        return Call(PooledBytes, Call(rebuild.lease, holder.hold_on_host(lease), lib.ZL_DATA))
     if source.device.type == "cpu":
-        return _reduced_block(holder, _copy_on_host(source))
-    rebuild, arguments = holder.reduce_tensor(_copy_on_device(source))
-    return Call(rebuild, *arguments)
-
-
-def _reduced_block(holder: _Holder, lease: native.Lease) -> Call:
-    rebuild, arguments = holder.reduce_block(Block(lease, lib.ZL_DATA))
-    return Call(rebuild, *arguments)
+        return Call(rebuild.lease, holder.hold_on_host(_copy_on_host(source)), lib.ZL_DATA)
+    function, arguments = holder.reduce_tensor(_copy_on_device(source))
+    return Call(function, *arguments)
 
 
 def take(obj: object) -> Snapshot:
@@ -129,19 +134,23 @@ def take(obj: object) -> Snapshot:
             f"Everything in it must be fit for torch.save(). {_STATE_DICT_REMEDY}"
         ) from error
 
-    holder = _Holder(scope := native.allocate(0, lib.ZL_SCOPE))
-    lib.zl_mark_snapshot(Pool(scope.pool).c, scope.block)
+    holder, pool = _Holder(), home()
+    resident_bytes = pool.figures().resident_bytes
+    lib.zl_mark_snapshot(pool.c, holder.scope.block)
     try:
         parts = [_store(holder, source) for source in describer.sources]
         # A reader must not come to wait for a copy that the publisher's death has cut short.
         for device in {source.device for source in describer.sources if isinstance(source, torch.UntypedStorage)}:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
-        manifest = pickle.dumps((parts, structure.getvalue()), pickle.HIGHEST_PROTOCOL)
-        return Snapshot(scope, holder.offer(PooledBytes.of(manifest).lease, b""))
+        manifest = holder.hold_on_host(PooledBytes.of(pickle.dumps((parts, structure.getvalue()))).lease)
     except BaseException:
-        lib.zl_clear_scope(Pool(scope.pool).c, scope.block)  # a traceback would keep the copies
+        lib.zl_clear_scope(pool.c, holder.scope.block)  # a traceback would keep the copies
         raise
+    if pool.figures().resident_bytes > resident_bytes:
+        for block in holder.host_blocks:
+            lib.zl_trim_slack(pool.c, block)
+    return Snapshot(holder.scope, manifest)
 
 
 class _Assembler(pickle.Unpickler):
@@ -154,12 +163,13 @@ class _Assembler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         try:
-            return super().find_class(module, name)
+            found = super().find_class(module, name)
         except (ImportError, AttributeError) as error:
             raise ImportError(
                 f"cannot attach: the published object needs {module}.{name}, which this program cannot import. "
                 f"Define it in a module that both programs have. {_STATE_DICT_REMEDY}"
             ) from error
+        return torch_compat.rebuild_newer_dtype if found is torch_compat.REBUILD_NEWER_DTYPE else found
 
 
 def load(snapshot: Snapshot, writable: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The methods of torch that must know about pooled storage. For any other storage each does what it did."""
+"""The methods of torch that must know about pooled storage. For a storage of torch's own each does what it did."""
 
 import ctypes
 import functools
@@ -60,19 +60,19 @@ def _guard_move_out(original: Method) -> Method:
     return move_out
 
 
-def _pooled_layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+def _fixed_layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     with torch_compat.without_overrides():
         if not torch_compat.has_storage(tensor) or tensor.is_nested:
             return None
         storage = tensor.untyped_storage()
-        return (storage, tensor.storage_offset(), tensor.shape, tensor.stride()) if native.lease_of(storage) else None
+        return (storage, tensor.storage_offset(), tensor.shape, tensor.stride()) if not storage.resizable() else None
 
 
 def _restore_shape(original: Method) -> Method:
     """Torch sets the new shape before it finds that a storage cannot grow. A write would then reach the next block."""
 
     def resize(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        before = None if torch.compiler.is_dynamo_compiling() else _pooled_layout(self)
+        before = None if torch.compiler.is_dynamo_compiling() else _fixed_layout(self)
         if before is None:
             return original(self, *args, **kwargs)
         try:

@@ -66,6 +66,14 @@ def reduce_quantized(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor._reduce_ex_internal(4)  # type: ignore[no-any-return]
 
 
+REBUILD_NEWER_DTYPE = torch._utils._rebuild_tensor_v3
+
+
+def rebuild_newer_dtype(storage: torch.UntypedStorage, *rest: Any) -> Any:
+    """Torch pickles these tensors with an untyped storage, and counts on ``torch.load`` to hand back a typed one."""
+    return REBUILD_NEWER_DTYPE(torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True), *rest)
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether the tensor only stands for others, and has no memory of its own."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and hasattr(
