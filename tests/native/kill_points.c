@@ -1,0 +1,371 @@
+/* kill_points SCENARIO once|twice|without-rollback
+ *
+ * Runs a scenario again and again on a new pool, and kills its victim one step later each time, until the victim gets
+ * to the end. With `twice`, the process that comes to repair and sweep is killed too. */
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include "harness.h"
+#include "internal.h"
+
+enum { SMALL_BYTES = 700, SLOT_BYTES = 16384, LARGE_BYTES = 5 * ZL_PAGE_BYTES + 1, REPAIR_STEPS_SAMPLED = 16 };
+static const uint64_t SIZES[LETTER_PARCELS] = {SMALL_BYTES, SLOT_BYTES, LARGE_BYTES};
+
+/* What the dying leave for the survivor. */
+static struct notes {
+    parcel_t parcels[LETTER_PARCELS];
+    volatile unsigned done; /* how many of the scenario's calls have returned */
+    bool victim_died, repairer_died;
+    unsigned uncommitted_steps;
+    char step[48];
+} *notes;
+
+static zl_pool_t *pool;
+static zl_port_t port;
+static marked_t blocks[LETTER_PARCELS];
+static uint32_t scope;
+static gate_t after_overwrite;
+static bool without_rollback;
+
+static struct {
+    unsigned steps_left, uncommitted_steps;
+    pid_t pid;
+    bool in_child; /* the steps that count are those of the child of `pid` */
+    bool *died;
+} fuse;
+
+static void burn_fuse(const char *name) {
+    if ((getpid() != fuse.pid) != fuse.in_child) return;
+    fuse.uncommitted_steps = strcmp(name, "after commit") ? fuse.uncommitted_steps + 1 : 0;
+    if (--fuse.steps_left) return;
+    if (fuse.died == &notes->victim_died) {
+        notes->uncommitted_steps = fuse.uncommitted_steps;
+        snprintf(notes->step, sizeof notes->step, "%s", name);
+    }
+    if (without_rollback) pool->journal->length = 0;
+    *fuse.died = true;
+    raise(SIGKILL);
+}
+
+static void light_fuse(unsigned steps, bool *died) {
+    fuse.steps_left = steps;
+    fuse.pid = getpid();
+    fuse.died = died;
+    on_step = burn_fuse;
+}
+
+static void overwrite(void) {
+    for (size_t i = 0; i < COUNT(SIZES); i++) overwrite_free_blocks(pool, SIZES[i]);
+}
+
+static void allocate_blocks(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++) blocks[i] = new_marked(pool, SIZES[i], 100 + i);
+}
+
+static void release_blocks(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++) zl_release(pool, blocks[i].block);
+}
+
+static void expect_blocks_intact(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++) EXPECT(is_intact(pool, blocks[i]));
+}
+
+static void offer_blocks(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++, notes->done++) notes->parcels[i] = offer_marked(pool, blocks[i], scope);
+}
+
+static void claim_offered(void) {
+    for (size_t i = 0; i < notes->done; i++) zl_release(pool, claim_marked(pool, &notes->parcels[i]).block);
+}
+
+/* Leaves blocks that only their tickets hold, from a sender that has ended and that nobody has swept. */
+static void offer_and_exit(void) {
+    pid_t sender = checked_fork();
+    if (!sender) {
+        allocate_blocks();
+        offer_blocks();
+        new_marked(pool, LARGE_BYTES, 0);
+        _exit(0);
+    }
+    expect_success(sender);
+}
+
+static void claim_blocks(void) {
+    for (notes->done = 0; notes->done < COUNT(blocks); notes->done++) claim_marked(pool, &notes->parcels[notes->done]);
+}
+
+static void retire_blocks(void) {
+    for (notes->done = 0; notes->done < COUNT(blocks); notes->done++) zl_retire(pool, &notes->parcels[notes->done].handle);
+}
+
+/* The tickets that the victim used are gone, those that it never came to are whole, and the one between is either. */
+static void judge_tickets(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        zl_status_t status = zl_claim(pool, &notes->parcels[i].handle, ZL_DATA);
+        EXPECT(status == ZL_OK ? i >= notes->done : status == ZL_EXPIRED && i <= notes->done);
+        if (status) continue;
+        EXPECT(is_intact(pool, notes->parcels[i].marked));
+        zl_release(pool, notes->parcels[i].marked.block);
+    }
+}
+
+static void allocate_scope(void) { EXPECT_OK(zl_alloc(pool, 0, ZL_SCOPE, true, &scope)); }
+
+static void fill_scope(void) {
+    allocate_scope();
+    allocate_blocks();
+    offer_blocks();
+    release_blocks();
+}
+
+static void clear_scope(void) { zl_clear_scope(pool, scope); }
+
+static void judge_all_expired(void) {
+    for (size_t i = 0; i < COUNT(blocks); i++) EXPECT_EQUAL(zl_claim(pool, &notes->parcels[i].handle, ZL_DATA), ZL_EXPIRED);
+}
+
+static void allocate_in_vain(void) {
+    uint32_t block;
+    EXPECT_EQUAL(zl_alloc(pool, 3 * MIB, ZL_DATA, false, &block), ZL_COLD);
+    EXPECT_EQUAL(zl_alloc(pool, stats_of(pool).space_bytes, ZL_DATA, true, &block), ZL_NO_SPACE);
+}
+
+static void grow(void) { new_marked(pool, MIB + 1, 0); }
+
+static void put_two(void) {
+    for (; notes->done < 2; notes->done++) EXPECT_OK(put_letter(&port, 0, notes->done, blocks, COUNT(blocks)));
+}
+
+static void queue_two(void) {
+    allocate_blocks();
+    put_two();
+    release_blocks();
+    notes->done = 0;
+}
+
+/* Returns how many letters there were. They must be whole, in order, and end with number `end` - 1. */
+static uint64_t drain(uint64_t end) {
+    uint64_t length = zl_queue_length(&port);
+    letter_t letter;
+    for (uint64_t number = end - length; number != end; number++)
+        EXPECT(get_letter(&port, &letter) && letter.number == number && letter.count == COUNT(blocks));
+    EXPECT(!get_letter(&port, &letter));
+    return length;
+}
+
+static void judge_put(void) {
+    uint64_t length = drain(zl_queue_length(&port));
+    EXPECT(length == notes->done || length == notes->done + 1);
+    EXPECT_EQUAL(zl_queue_unfinished(&port), length);
+}
+
+static void get_one(void) {
+    letter_t letter;
+    EXPECT(get_letter(&port, &letter));
+    notes->done = 1;
+    EXPECT_OK(zl_queue_task_done(&port));
+}
+
+static void judge_get(void) {
+    uint64_t length = drain(2);
+    EXPECT(length == 1 || (length == 2 && !notes->done));
+    EXPECT(zl_queue_unfinished(&port) == 2 || (zl_queue_unfinished(&port) == 1 && notes->done));
+}
+
+static void get_and_unget(void) {
+    uint32_t message;
+    EXPECT_OK(zl_queue_get(&port, &message));
+    EXPECT_OK(zl_queue_unget(&port, message));
+    notes->done = 1;
+}
+
+static void judge_unget(void) {
+    uint64_t length = drain(2);
+    EXPECT(length == 2 || (length == 1 && !notes->done));
+}
+
+static void queue_two_privately(void) {
+    port = new_queue(pool, UINT64_MAX);
+    queue_two();
+}
+
+static void drop_queue(void) { zl_release(pool, port.queue); }
+
+static void fork_and_release(void) {
+    if (!checked_fork()) {
+        wait_at_gate(after_overwrite);
+        expect_blocks_intact();
+        _exit(0);
+    }
+    release_blocks();
+}
+
+static void fork_doomed_child(void) {
+    fuse.in_child = true;
+    pid_t child = checked_fork();
+    if (!child) {
+        release_blocks();
+        _exit(0);
+    }
+    was_killed(child);
+    zl_sweep(pool, 1);
+    overwrite();
+    expect_blocks_intact();
+}
+
+static void judge_orphan(void) {
+    open_gate(after_overwrite);
+    for (int status; wait(&status) > 0;) EXPECT_EQUAL(status, 0);
+}
+
+static void sweep(void) { zl_sweep(pool, 1); }
+
+static void offer_and_exit_without_grace(void) {
+    CHANGE_SETTING(pool, grace_ns, 0);
+    offer_and_exit();
+}
+
+static void fill_cache(void) {
+    for (size_t i = 0; i < 4; i++) {
+        allocate_blocks();
+        zl_release(pool, blocks[i % COUNT(blocks)].block);
+    }
+    zl_release(pool, new_marked(pool, 2 * SMALL_BYTES, 0).block); /* leaves an empty span */
+}
+
+static void trim(void) {
+    CHANGE_SETTING(pool, cache_limit_bytes, 64 * KIB);
+    zl_empty_cache(pool);
+}
+
+typedef struct scenario {
+    const char *name;
+    void (*setup)(void);   /* in the survivor */
+    void (*prepare)(void); /* in the victim, which cannot die yet */
+    void (*act)(void);
+    void (*judge)(void); /* in the survivor, once the dead are swept and the free blocks overwritten */
+} scenario_t;
+
+static const scenario_t SCENARIOS[] = {
+    {"join", NULL, NULL, allocate_scope, NULL},
+    {"allocate", NULL, NULL, allocate_blocks, NULL},
+    {"grow", NULL, grow, grow, NULL},
+    {"refuse", NULL, NULL, allocate_in_vain, NULL},
+    {"offer", NULL, allocate_blocks, offer_blocks, claim_offered},
+    {"claim", offer_and_exit, NULL, claim_blocks, judge_tickets},
+    {"retire", offer_and_exit, NULL, retire_blocks, judge_tickets},
+    {"release", NULL, allocate_blocks, release_blocks, NULL},
+    {"clear-scope", NULL, fill_scope, clear_scope, judge_all_expired},
+    {"fork", NULL, allocate_blocks, fork_and_release, judge_orphan},
+    {"forked-child", NULL, allocate_blocks, fork_doomed_child, NULL},
+    {"put", NULL, allocate_blocks, put_two, judge_put},
+    {"get", queue_two, NULL, get_one, judge_get},
+    {"unget", queue_two, NULL, get_and_unget, judge_unget},
+    {"drop-queue", NULL, queue_two_privately, drop_queue, NULL},
+    {"sweep", offer_and_exit, NULL, sweep, claim_offered},
+    {"end-grace", offer_and_exit_without_grace, NULL, sweep, judge_all_expired},
+    {"trim", NULL, fill_cache, trim, NULL},
+};
+
+static void call(void (*phase)(void)) {
+    if (phase) phase();
+}
+
+static pid_t start_victim(const scenario_t *scenario, unsigned steps, gate_t start) {
+    pid_t victim = checked_fork();
+    if (victim) return victim;
+    wait_at_gate(start);
+    call(scenario->prepare);
+    light_fuse(steps, &notes->victim_died);
+    scenario->act();
+    _exit(0);
+}
+
+/* Forked ahead of the first death, because a fork takes the lock and would do the repair itself. */
+static pid_t start_repairer(unsigned steps, gate_t start) {
+    pid_t repairer = checked_fork();
+    if (repairer) return repairer;
+    wait_at_gate(start);
+    light_fuse(steps, &notes->repairer_died);
+    zl_sweep(pool, 1);
+    _exit(0);
+}
+
+static void run_trial(const scenario_t *scenario, unsigned steps, unsigned repair_steps) {
+    *notes = (struct notes){0};
+    snprintf(failure_context, sizeof failure_context, "(step %u, repair step %u)", steps, repair_steps);
+    gate_t start = new_gate(), repair = new_gate();
+    after_overwrite = new_gate();
+    pool = new_pool(12);
+    /* A cache too small for a whole slab spares each trial 2 MiB of new pages. */
+    if (scenario->act != grow) CHANGE_SETTING(pool, cache_limit_bytes, MIB);
+
+    /* The child of a process that holds nothing starts as no member. */
+    pid_t victim = scenario->act == allocate_scope ? start_victim(scenario, steps, start) : 0;
+    marked_t bystanders[] = {new_marked(pool, SMALL_BYTES, 1), new_marked(pool, LARGE_BYTES, 2)};
+    port = new_queue(pool, 8);
+    call(scenario->setup);
+    if (!victim) victim = start_victim(scenario, steps, start);
+    pid_t repairer = repair_steps ? start_repairer(repair_steps, repair) : 0;
+    open_gate(start);
+    was_killed(victim);
+    snprintf(failure_context, sizeof failure_context, "(step %u, \"%s\"; repair step %u)", steps, notes->step, repair_steps);
+    if (repairer) {
+        open_gate(repair);
+        was_killed(repairer);
+    }
+
+    EXPECT_SOUND(pool);
+    zl_sweep(pool, 1);
+    EXPECT_SOUND(pool);
+    overwrite();
+    call(scenario->judge);
+    for (size_t i = 0; i < COUNT(bystanders); i++) {
+        EXPECT(is_intact(pool, bystanders[i]));
+        zl_release(pool, bystanders[i].block);
+    }
+    drop_queue();
+    expect_everything_back(pool);
+    free_gate(start);
+    free_gate(repair);
+    free_gate(after_overwrite);
+}
+
+static unsigned kill_once(const scenario_t *scenario) {
+    for (unsigned steps = 1;; steps++) {
+        run_trial(scenario, steps, 0);
+        if (!notes->victim_died) return steps - 1;
+    }
+}
+
+/* Every pair of steps would take minutes. So each first death meets one early step of the repair, and the one that
+ * leaves the most to undo meets every step of the repair and of the sweep after it. */
+static unsigned kill_twice(const scenario_t *scenario) {
+    unsigned pairs = 0, worst = 1, most_uncommitted = 0;
+    uint64_t random = 1;
+    for (unsigned steps = 1;; steps++) {
+        run_trial(scenario, steps, 1 + (unsigned)random_below(&random, REPAIR_STEPS_SAMPLED));
+        if (!notes->victim_died) break;
+        pairs += notes->repairer_died;
+        if (notes->uncommitted_steps > most_uncommitted) {
+            most_uncommitted = notes->uncommitted_steps;
+            worst = steps;
+        }
+    }
+    for (unsigned repair_steps = 1;; repair_steps++, pairs++) {
+        run_trial(scenario, worst, repair_steps);
+        if (!notes->repairer_died) return pairs;
+    }
+}
+
+int main(int argc, char **argv) {
+    EXPECT_EQUAL(argc, 3);
+    EXPECT(!prctl(PR_SET_CHILD_SUBREAPER, 1));
+    notes = shared_zeroes(sizeof *notes);
+    without_rollback = !strcmp(argv[2], "without-rollback");
+    const scenario_t *scenario = SCENARIOS;
+    while (strcmp(scenario->name, argv[1])) EXPECT(++scenario < SCENARIOS + COUNT(SCENARIOS));
+    printf("deaths=%u\n", strcmp(argv[2], "twice") ? kill_once(scenario) : kill_twice(scenario));
+    return 0;
+}

@@ -1,0 +1,63 @@
+/* residency CASE
+ *
+ * Compares the pool's count of resident bytes with the pages that the kernel holds for its file. */
+#include "harness.h"
+
+static zl_pool_t *pool;
+
+/* A page that the pool has warmed or a test has written is data to the kernel, and a punched one is a hole. */
+static void expect_agreement(void) { EXPECT_EQUAL(kernel_bytes(pool), stats_of(pool).resident_bytes); }
+
+static void churn(uint64_t cache_limit_bytes) {
+    marked_t blocks[32] = {0};
+    uint64_t random = cache_limit_bytes;
+    pool = new_pool(16);
+    CHANGE_SETTING(pool, cache_limit_bytes, cache_limit_bytes);
+    for (int turn = 1; turn <= 600; turn++) {
+        marked_t *slot = &blocks[random_below(&random, COUNT(blocks))];
+        if (slot->block) {
+            EXPECT(is_intact(pool, *slot));
+            zl_release(pool, slot->block);
+            slot->block = 0;
+        } else {
+            *slot = new_marked(pool, 1 + random_below(&random, 8 * KIB << random_below(&random, 10)), random);
+        }
+        if (turn % 100 == 0) zl_empty_cache(pool);
+        expect_agreement();
+        zl_stats_t stats = stats_of(pool);
+        EXPECT(stats.resident_bytes - stats.used_bytes <= (turn % 100 ? cache_limit_bytes : 0));
+    }
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        if (blocks[i].block) zl_release(pool, blocks[i].block);
+    expect_everything_back(pool);
+}
+
+static void churn_without_cache(void) { churn(0); }
+static void churn_with_cache(void) { churn(8 * MIB); }
+
+static void empty_cache_once(const char *step) {
+    if (strcmp(step, "warm")) return;
+    on_step = NULL;
+    zl_empty_cache(pool);
+}
+
+/* Pages are warmed without the lock, so another process may empty the cache just before. */
+static void trim_during_growth(void) {
+    pool = new_pool(12);
+    on_step = empty_cache_once;
+    marked_t marked = new_marked(pool, 100 * KIB, 1);
+    EXPECT(!on_step && is_intact(pool, marked));
+    zl_empty_cache(pool);
+    expect_agreement();
+    zl_release(pool, marked.block);
+    expect_everything_back(pool);
+}
+
+int main(int argc, char **argv) {
+    static const test_case_t cases[] = {
+        {"churn-without-cache", churn_without_cache},
+        {"churn-with-cache", churn_with_cache},
+        {"trim-during-growth", trim_during_growth},
+    };
+    return run_case(argc, argv, cases, COUNT(cases));
+}

@@ -1,0 +1,25 @@
+"""``resident_bytes`` is what the kernel really holds."""
+
+import mmap
+import re
+from pathlib import Path
+
+import pytest
+from c_programs import run
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+
+pytestmark = pytest.mark.skipif(
+    mmap.PAGESIZE != 4096
+    or (HUGE_PAGES.exists() and bool(re.search(r"\[(always|within|force)", HUGE_PAGES.read_text()))),
+    reason="this kernel gives shared memory in larger pages than the pool counts",
+)
+
+
+@pytest.mark.parametrize("case", ["churn-without-cache", "churn-with-cache"])
+def test_the_count_follows_the_kernel_and_keeps_to_the_cache_limit(program, case):
+    run(program("residency"), case)
+
+
+def test_pages_warmed_during_a_trim_still_go_back(program):
+    run(program("residency"), "trim-during-growth")
