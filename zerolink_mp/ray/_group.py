@@ -1,0 +1,295 @@
+"""A group of actors, as its driver sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeVar
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from .._memory import settings
+from .._memory.statistics import Stats
+from .._sharing import Device
+from . import _by_value, _cluster
+from ._broadcast import Broadcast, Held, held
+from ._contents import take_apart
+from ._parcels import Parcel, Shipment, is_verifying, this_node
+from ._worker import Worker
+
+T = TypeVar("T")
+
+
+class WorkerDiedError(RuntimeError):
+    """A worker of a `WorkerGroup` ended in the middle of a call. The group's next call replaces it."""
+
+    __module__ = "zerolink_mp.ray"
+
+
+@dataclass(eq=False)
+class _Member:
+    index: int
+    actor: Any
+    node: str = ""
+    pid: int = 0
+
+
+class _Call(NamedTuple):
+    member: _Member
+    position: int
+    arguments: Shipment
+    result_key: str
+
+
+def _new_key() -> str:
+    return uuid.uuid4().hex
+
+
+class WorkerGroup:
+    """Ray actors that exchange tensors with the driver through the pool, wherever they share its node.
+
+    Args:
+        num_workers: How many actors to spread over the cluster. If Ray is not running, a local cluster is started.
+        devices: ``"cpu"``; ``"cuda"`` for an equal share of the cluster's GPUs, chosen by Ray; or a list of devices
+            that the workers take in turn. The default is ``"cuda"`` if the cluster has GPUs.
+        limit: The most memory that each worker's own pool may take, such as ``"8G"``.
+        verify: Whether to take a checksum of each tensor at its send, and check it at its receipt.
+        start_timeout: For how many seconds to wait for Ray to place and start a worker.
+    """
+
+    __module__ = "zerolink_mp.ray"
+
+    def __init__(
+        self,
+        num_workers: int,
+        *,
+        devices: _cluster.Devices = None,
+        limit: int | float | str | None = None,
+        verify: bool | None = None,
+        start_timeout: float = 120,
+    ) -> None:
+        if isinstance(num_workers, bool) or not hasattr(num_workers, "__index__") or num_workers < 1:
+            raise ValueError(f"num_workers must be a whole number, 1 or more, not {num_workers!r}")
+        wanted = _cluster.parse_devices(devices)
+        self._limit = None if limit is None else settings.parse_limit(limit, "limit")
+        self._verify = is_verifying() if verify is None else settings.parse_flag(verify, "verify")
+        self._start_timeout_s = settings.parse_seconds_as_ns(start_timeout, "start_timeout") / 1e9
+        self._members: dict[int, _Member] = {}
+        self._broadcasts: set[str] = set()
+        self._forgotten: deque[str] = deque()  # broadcasts whose handles have gone
+        self._turn, self._closing = threading.RLock(), threading.Lock()
+        self._closed = False
+        self._must_disconnect = _cluster.connect()
+        try:
+            self._seats = _cluster.seats(operator.index(num_workers), wanted)
+            self._fill_seats()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def map(self, function: Callable[..., T], iterable: Iterable[Any], /, *iterables: Iterable[Any]) -> list[T]:
+        """As ``list(map(...))``, with each call on the next free worker. The first failure is raised at once."""
+        if not callable(function):
+            raise TypeError(f"map() takes a function first, not {type(function).__name__}")
+        items = enumerate(zip(iterable, *iterables, strict=False))
+        with self._call():
+            key, shipment = _new_key(), Shipment(take_apart(function), self._verify)
+            try:
+                self._distribute(key, shipment, list(self._members.values()))
+                return self._run_all(key, items)
+            finally:
+                self._drop(key)
+
+    def broadcast(self, obj: T) -> Broadcast[T]:
+        """Puts a snapshot of `obj` on each node once. A mapped function reads it as the handle's ``value``."""
+        with self._call():
+            contents = take_apart(obj)
+            contents = contents._replace(tensors=_by_value.copy_of(contents.tensors).land())
+            key, snapshot = _new_key(), Held(contents.assemble(), Shipment(contents, self._verify))
+            try:
+                self._distribute(key, snapshot.shipment, list(self._members.values()))
+            except BaseException:
+                self._drop(key)
+                raise
+            handle: Broadcast[T] = Broadcast(key)
+            held[key] = snapshot
+            self._broadcasts.add(key)
+            # A finalizer may interrupt Ray's own code, so the workers hear of it at the next call.
+            weakref.finalize(handle, self._forgotten.append, key)
+            return handle
+
+    def stats(self, device: Device = "cpu") -> dict[str, dict[int, Stats]]:
+        """The figures of each worker's own pool, by Ray's node id and then by the worker's number."""
+        with self._call():
+            by_node: dict[str, dict[int, Stats]] = {}
+            for member, figures in self._ask(self._members.values(), "stats", device).items():
+                by_node.setdefault(member.node, {})[member.index] = figures
+            return {node: dict(sorted(workers.items())) for node, workers in by_node.items()}
+
+    def shutdown(self) -> None:
+        """Ends the workers, busy or not, and Ray if the group started it. Tensors already received stay valid."""
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            for member in list(self._members.values()):
+                self._dismiss(member)
+        with self._turn:  # A call on another thread fails now, and must have left Ray before Ray ends.
+            while self._broadcasts:
+                del held[self._broadcasts.pop()]
+            if self._must_disconnect:
+                _cluster.disconnect()
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[None]:
+        """Gives one caller at a time a full group of idle workers."""
+        with self._turn:
+            self._require_open()
+            while self._forgotten:
+                self._broadcasts.remove(key := self._forgotten.popleft())
+                del held[key]
+                self._drop(key)
+            for member, answer in [(member, member.actor.ping.remote()) for member in list(self._members.values())]:
+                with contextlib.suppress(WorkerDiedError):
+                    self._get(member, answer, "while it was idle")
+            self._fill_seats()
+            yield
+
+    def _require_open(self) -> None:
+        if self._closed or not ray.is_initialized():
+            raise RuntimeError("this WorkerGroup has been shut down, or Ray has. Make a new one.")
+
+    def _dismiss(self, member: _Member) -> None:
+        if self._members.pop(member.index, None) is not None and ray.is_initialized():
+            ray.kill(member.actor)
+
+    def _fill_seats(self) -> None:
+        """Starts each missing worker, and gives it the broadcast objects."""
+        new = []
+        try:
+            with self._closing:
+                self._require_open()
+                for index, seat in enumerate(self._seats):
+                    if index not in self._members:
+                        # No CPU is reserved, so that a group may have more workers than the cluster has cores.
+                        actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy="SPREAD", **seat.options)
+                        self._members[index] = member = _Member(index, actor.remote())
+                        new.append(member)
+            if new:
+                self._set_up(new)
+                for key in self._broadcasts:
+                    self._distribute(key, held[key].shipment, new)
+        except BaseException:
+            for member in new:
+                self._dismiss(member)
+            raise
+
+    def _set_up(self, new: list[_Member]) -> None:
+        answers = [m.actor.set_up.remote(self._seats[m.index].gpu, self._limit, self._verify) for m in new]
+        if late := ray.wait(answers, num_returns=len(answers), timeout=self._start_timeout_s)[1]:
+            raise TimeoutError(
+                f"{len(late)} of {len(new)} workers did not start within {self._start_timeout_s:g} s. Ray has these "
+                f"resources free: {ray.available_resources()}. Free its GPUs, change devices=, or raise start_timeout."
+            )
+        for member, answer in zip(new, answers, strict=True):
+            member.node, member.pid = self._get(member, answer, "while it started")
+
+    def _get(self, member: _Member, answer: Any, when: str) -> Any:
+        try:
+            return ray.get(answer)
+        except RayActorError as error:
+            if isinstance(error, RayTaskError):  # The user's function met another actor's death.
+                raise
+            self._require_open()
+            self._dismiss(member)
+            where = f" (pid {member.pid} on node {member.node})" if member.pid else ""
+            raise WorkerDiedError(
+                f"worker {member.index}{where} died {when}. It may have crashed, run out of memory or lost its node; "
+                "Ray's account is above. The group's next call replaces it, with the broadcast objects."
+            ) from error
+
+    def _ask(self, members: Iterable[_Member], method: str, *arguments: object) -> dict[_Member, Any]:
+        answers = {member: getattr(member.actor, method).remote(*arguments) for member in list(members)}
+        return {member: self._get(member, answer, "before it could answer") for member, answer in answers.items()}
+
+    def _drop(self, key: str) -> None:
+        for member in list(self._members.values()):
+            member.actor.drop.remote(key)
+
+    def _distribute(self, key: str, shipment: Shipment, members: list[_Member]) -> None:
+        """Sends a copy only to a worker that can reach neither the driver's memory nor a neighbour's."""
+
+        def offer(parcel: Parcel, node: str) -> None:
+            for member, took in self._ask((m for m in members if m.node == node), "hold", key, parcel).items():
+                if took:
+                    members.remove(member)
+
+        if not shipment.contents.tensors:
+            self._ask(members, "hold", key, shipment.by_value())
+            return
+        donors = [member for member in list(self._members.values()) if member not in members]
+        members, copy = list(members), None
+        if any(member.node == this_node() for member in members):
+            offer(shipment.by_handle(), this_node())
+        while members:
+            if not donors:
+                copy = copy or ray.put(shipment.by_value())
+                donors = list({member.node: member for member in members}.values())
+                self._ask(donors, "hold", key, copy)
+                members = [member for member in members if member not in donors]
+            donor = donors.pop()
+            if any(member.node == donor.node for member in members):
+                offer(self._ask([donor], "pass_on", key)[donor], donor.node)
+
+    def _run_all(self, function_key: str, items: Iterator[tuple[int, tuple[Any, ...]]]) -> list[Any]:
+        running: dict[Any, _Call] = {}
+        results: dict[int, Any] = {}
+
+        def submit(call: _Call, parcel: Parcel) -> None:
+            running[call.member.actor.run.remote(function_key, parcel, call.result_key, this_node())] = call
+
+        def give_work(member: _Member) -> None:
+            if (item := next(items, None)) is not None:
+                call = _Call(member, item[0], Shipment(take_apart(item[1]), self._verify), _new_key())
+                submit(call, call.arguments.for_node(member.node))
+
+        try:
+            for member in list(self._members.values()):
+                give_work(member)
+            while running:
+                (answer,), _ = ray.wait(list(running))
+                call = running[answer]
+                if (parcel := self._get(call.member, answer, f"while it ran item {call.position}")) is None:
+                    submit(call, call.arguments.by_value())
+                else:
+                    results[call.position] = self._open_result(call, parcel)
+                    give_work(call.member)
+                del running[answer]
+            self._require_open()
+            return [results[position] for position in range(len(results))]
+        finally:
+            for call in running.values():
+                call.member.actor.drop.remote(call.result_key)
+            results.clear()  # or a traceback would hold their blocks
+            running.clear()
+
+    def _open_result(self, call: _Call, parcel: Parcel) -> Any:
+        if (contents := parcel.open()) is None:
+            answer = call.member.actor.copy_result.remote(call.result_key)
+            contents = self._get(call.member, answer, f"before it handed over item {call.position}").open()
+        if parcel.handles is not None:
+            call.member.actor.drop.remote(call.result_key)
+        return contents.assemble()

@@ -1,0 +1,154 @@
+"""One object on its way between two Ray processes: by handles on one node, and by value anywhere else."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from typing import NamedTuple
+
+import ray
+import torch
+
+from .._errors import HandleError, IntegrityError, PoolExhaustedError
+from .._memory import ENABLED, home, lib, native
+from .._memory.statistics import Fallback, count, count_fallback
+from .._sharing import empty, is_pooled, share
+from .._tensors import pickling, placement
+from .._tensors.reduce import Envelope
+from . import _by_value, _neighbours
+from ._contents import Contents, Skeleton, bytes_of
+
+logger = logging.getLogger("zerolink_mp")
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def is_verifying() -> bool:
+    return ENABLED and bool(home().settings().verify)
+
+
+class Handles(NamedTuple):
+    """Tensors in pools. They carry no tickets, so any number of receivers can open them while the `Shipment` lives."""
+
+    node: str
+    pickled: bytes
+    maker_pids: dict[int, int]
+
+
+class Parcel(NamedTuple):
+    """What Ray takes to the receiver. It has handles or a copy, or neither if the receiver is to ask for a copy."""
+
+    skeleton: Skeleton
+    checksums: list[int] | None
+    handles: Handles | None = None
+    copy: _by_value.Copy | None = None
+
+    def open(self) -> Contents | None:
+        """None if the receiver needs a parcel with a copy."""
+        if self.copy is not None:
+            tensors = self.copy.land()
+            if tensors and ENABLED:
+                count_fallback(Fallback.ray_carried)
+        elif self.handles is None or (tensors := claim(self.handles)) is None:  # type: ignore[assignment]
+            return None
+        if self.checksums is not None and self.checksums != _by_value.checksums(tensors):
+            del tensors  # or the traceback would hold the blocks
+            if ENABLED:
+                count(lib.ZL_INTEGRITY_FAILURES)
+            raise IntegrityError(
+                "a tensor changed between its send and its receipt. It is the same memory for the sender and for every "
+                "receiver on its node, so none may write to it while another has yet to receive it. Write to a clone()."
+            )
+        return Contents(self.skeleton, tensors)
+
+
+def claim(handles: Handles) -> list[torch.Tensor] | None:
+    """None if this process cannot reach the memory: it is on another node, in another container or on a hidden GPU."""
+    if not ENABLED or handles.node != this_node():
+        return None
+    try:
+        tensors: list[torch.Tensor] = pickle.loads(handles.pickled)
+    except (HandleError, PoolExhaustedError, OSError) as error:
+        logger.debug("asking for a copy: %s", error)
+        return None
+    leases = (native.lease_of(tensor.untyped_storage()) for tensor in tensors)
+    _neighbours.keep({lease.pool for lease in leases if lease is not None}, handles.maker_pids)
+    return tensors
+
+
+class _Keeper(Envelope):
+    """Holds the blocks itself, so that they end with it or with its process, and not with their first reader."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leases: list[native.Lease] = []
+
+    def offer(self, lease: native.Lease, extra: bytes) -> bytes:
+        self.leases.append(lease)
+        return lease.name(extra)
+
+
+class Shipment:
+    """The sender's side. It must live until every receiver has opened its parcel."""
+
+    def __init__(self, contents: Contents, verify: bool) -> None:
+        self.contents = contents
+        self._checksums = _by_value.checksums(contents.tensors) if verify else None
+        self._keeper: _Keeper | None = None
+        self._handles: Handles | None = None
+
+    def by_value(self) -> Parcel:
+        return Parcel(self.contents.skeleton, self._checksums, copy=_by_value.copy_of(self.contents.tensors))
+
+    def by_handle(self) -> Parcel:
+        if not self.contents.tensors:
+            return self.by_value()
+        if self._handles is None and ENABLED and (pooled := _in_pool(self.contents.tensors)) is not None:
+            keeper = _Keeper()
+            pickled = bytes(pickling.dumps_in(keeper, pooled))
+            maker_pids = _neighbours.makers({lease.pool for lease in keeper.leases})
+            self._keeper, self._handles = keeper, Handles(this_node(), pickled, maker_pids)
+        return Parcel(self.contents.skeleton, self._checksums, handles=self._handles)
+
+    def for_node(self, node: str) -> Parcel:
+        if node == this_node() and (parcel := self.by_handle()).handles is not None:
+            return parcel
+        return self.by_value()
+
+
+def _move(tensor: torch.Tensor) -> bool:
+    """Under Ray a program may count on a NumPy view staying one, so an unresizable storage is never moved."""
+    if native.lease_of(tensor.untyped_storage()) is not None:
+        return True
+    if tensor.is_cuda:
+        return is_pooled(share(tensor))
+    return tensor.untyped_storage().resizable() and placement.pool_tensor(tensor) is not None
+
+
+def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Torch's own ways of sharing serve one reader of the same family, so what cannot move is copied into the pool."""
+    copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    pooled = []
+    for tensor in tensors:
+        if not _move(tensor):
+            if (storage := tensor.untyped_storage()) not in copies:
+                if (copy := _pooled_copy(storage)) is None:
+                    return None
+                copies[storage] = copy
+            tensor = _by_value.view_of(copies[storage], _by_value.layout_of(tensor))
+        pooled.append(tensor)
+    return pooled
+
+
+def _pooled_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+    """None on a GPU that has no pool."""
+    if storage.device.type == "cpu":
+        copy = native.storage_over(native.copy_of(storage))
+    elif is_pooled(target := empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)):
+        copy = target.copy_(bytes_of(storage, 0, storage.nbytes())).untyped_storage()
+    else:
+        return None
+    count_fallback(Fallback.ray_copied)
+    return copy
