@@ -13,6 +13,9 @@ import torch
 Devices = str | torch.device | Sequence[int | str | torch.device] | None
 
 _SHARES_OF_A_GPU = 1000
+# No CPU is reserved, so that a group may have more workers than the cluster has cores. But Ray places an actor that
+# asks for nothing at random, so a token amount of memory makes it take the nodes in turn.
+_SPREAD = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD"}
 
 _lock = threading.Lock()
 _users = 0  # groups that use a connection of our own making
@@ -65,12 +68,12 @@ def seats(num_workers: int, devices: list[torch.device] | None) -> list[Seat]:
     on_gpus = sum(device.type == "cuda" for device in chosen)
     if on_gpus and not gpus:
         raise ValueError("devices= asks for GPUs, and the Ray cluster has none. Pass devices='cpu', or leave it out.")
-    return [Seat(None, {}) if d.type == "cpu" else _gpu_seat(d.index, math.ceil(on_gpus / gpus)) for d in chosen]
+    return [Seat(None, _SPREAD) if d.type == "cpu" else _gpu_seat(d.index, math.ceil(on_gpus / gpus)) for d in chosen]
 
 
 def _gpu_seat(index: int | None, workers_per_gpu: int) -> Seat:
     if index is None:
-        return Seat(0, {"num_gpus": max(1, _SHARES_OF_A_GPU // workers_per_gpu) / _SHARES_OF_A_GPU})
+        return Seat(0, _SPREAD | {"num_gpus": max(1, _SHARES_OF_A_GPU // workers_per_gpu) / _SHARES_OF_A_GPU})
     # The smallest share only steers the worker to a node that has GPUs. It sees them all, under the node's numbers.
     variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-    return Seat(index, {"num_gpus": 1 / _SHARES_OF_A_GPU, "runtime_env": {"env_vars": variables}})
+    return Seat(index, _SPREAD | {"num_gpus": 1 / _SHARES_OF_A_GPU, "runtime_env": {"env_vars": variables}})

@@ -184,8 +184,7 @@ class WorkerGroup:
                 self._require_open()
                 for index, seat in enumerate(self._seats):
                     if index not in self._members:
-                        # No CPU is reserved, so that a group may have more workers than the cluster has cores.
-                        actor = ray.remote(Worker).options(num_cpus=0, scheduling_strategy="SPREAD", **seat.options)
+                        actor = ray.remote(Worker).options(**seat.options)
                         self._members[index] = member = _Member(index, actor.remote())
                         new.append(member)
             if new:
