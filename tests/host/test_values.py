@@ -101,6 +101,7 @@ def test_writes_straight_after_put_are_not_lost(fork):
     finish(child)
 
 
+@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="the storage goes torch's way, which frees the buffer")
 def test_numpy_view_taken_before_the_send_stays_readable():
     # So large that the C library unmaps it when it is freed, which turns a dangling view into a crash.
     tensor = torch.full((10 * MIB,), 5.0)

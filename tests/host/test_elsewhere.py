@@ -1,0 +1,26 @@
+"""Where there can be no pool, the package stands in for torch's."""
+
+import pytest
+from support import run_script
+
+SETBACKS = {
+    "another system": ("sys.platform = 'freebsd14'", 0),
+    "no extension": ("sys.modules['zerolink_mp._native'] = None", 1),
+    "no memfd": ("def refuse(*_): raise PermissionError(1, 'filtered')\n        os.memfd_create = refuse", 1),
+}
+
+
+@pytest.mark.parametrize(("setback", "warnings"), SETBACKS.values(), ids=SETBACKS)
+def test_tensors_go_the_way_of_torch(setback, warnings):
+    source = f"""
+        import multiprocessing.queues, os, sys, torch, warnings
+        {setback}
+        with warnings.catch_warnings(record=True) as caught:
+            import zerolink_mp as mp
+        queue, tensor = mp.Queue(), mp.share(mp.empty(4)).fill_(1)
+        queue.put(tensor)
+        got = queue.get(timeout=30)
+        print(type(queue) is multiprocessing.queues.Queue, got.data_ptr() == tensor.data_ptr(), mp.is_pooled(got))
+        print(len(caught), mp.stats().live_bytes)
+    """
+    assert run_script(source).split() == ["True", "True", "False", str(warnings), "0"]
