@@ -61,6 +61,7 @@ static bool map(const zl_source_t *source, int ordinal, zl_segment_t *segment) {
 
 static bool record(const zl_source_t *source, zl_segment_t *segment) {
     uint32_t slab;
+    segment->pool = source->pool;
     if (zl_alloc(source->pool, ZL_SLAB_RECORD_BYTES, ZL_SLAB, true, &slab)) return false;
     zl_status_t status =
         zl_slab_open(source->pool, slab, source->device, segment->size_bytes, ZL_SLAB_LENT, segment->size_bytes, &segment->block);
@@ -69,7 +70,7 @@ static bool record(const zl_source_t *source, zl_segment_t *segment) {
 }
 
 static void forget(const zl_source_t *source, const zl_segment_t *segment) {
-    zl_release(source->pool, segment->block);
+    zl_release(segment->pool, segment->block);
     zl_device_trim(source->pool, source->device, false);
 }
 

@@ -33,6 +33,7 @@ typedef struct zl_source { /* where one GPU's segments come from */
 
 typedef struct zl_segment {
     uint64_t address, size_bytes, handle;
+    zl_pool_t *pool;
     uint32_t block;
 } zl_segment_t;
 

@@ -8,26 +8,57 @@ from typing import Any, TypeVar
 import torch
 
 from ._memory import ENABLED, native
-from ._tensors import placement, torch_compat
+from ._tensors import pinned, placement, torch_compat
 
 T = TypeVar("T")
 Device = torch.device | str | int | None
 
 
-def _allocate(template: torch.Tensor, device: torch.device) -> torch.Tensor:
+def as_device(device: Device) -> torch.device:
+    """The CPU by default. A bare number means that GPU."""
+    if device is None:
+        return torch.device("cpu")
+    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def _allocate(template: torch.Tensor, device: torch.device, pin_memory: bool = False) -> torch.Tensor:
+    if pin_memory and device.type != "cpu":
+        raise ValueError(f"only host memory can be pinned, not that of {device}. Leave out pin_memory or device.")
     if device.type == "cpu" and ENABLED:
+        if pin_memory:
+            return torch_compat.view(
+                pinned.new_storage(template.nbytes), template.dtype, 0, template.shape, template.stride()
+            )
         return placement.new_tensor(template.shape, template.stride(), template.dtype)
-    tensor = torch.empty_like(template, device=device)
-    return tensor.share_memory_() if device.type == "cpu" and tensor.numel() else tensor
+    if device.type == "cuda" and ENABLED and template.numel():
+        from .cuda import _placement, _torch
+
+        if (storage := _placement.new_storage(_torch.ordinal_of(device), template.nbytes)) is not None:
+            return torch_compat.view_on_device(storage, template.dtype, 0, template.shape, template.stride())
+    tensor = torch.empty_like(template, device=device, pin_memory=pin_memory)
+    return tensor.share_memory_() if device.type == "cpu" and tensor.numel() and not pin_memory else tensor
 
 
-def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None) -> torch.Tensor:
+def _share_on_gpu(item: torch.Tensor | torch.UntypedStorage) -> None:
+    from .cuda import _placement
+
+    if isinstance(item, torch.Tensor):
+        _placement.pool_tensor(item)
+    else:
+        _placement.pool_storage(item)
+
+
+def empty(
+    *size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None, pin_memory: bool = False
+) -> torch.Tensor:
     """As ``torch.empty``, but born in the pool, so that sending it copies nothing. The default device is the CPU."""
     template = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
-    return _allocate(template, torch.device("cpu" if device is None else device))
+    return _allocate(template, as_device(device), pin_memory)
 
 
-def empty_like(input: torch.Tensor, *, dtype: torch.dtype | None = None, device: Device = None) -> torch.Tensor:
+def empty_like(
+    input: torch.Tensor, *, dtype: torch.dtype | None = None, device: Device = None, pin_memory: bool = False
+) -> torch.Tensor:
     """As ``torch.empty_like``, but born in the pool."""
     if not isinstance(input, torch.Tensor):
         raise TypeError(f"empty_like() takes a tensor, not {type(input).__name__}")
@@ -35,7 +66,7 @@ def empty_like(input: torch.Tensor, *, dtype: torch.dtype | None = None, device:
         raise ValueError("empty_like() takes a dense tensor. For other kinds, use share(torch.empty_like(input)).")
     with torch_compat.without_overrides():
         template = torch.empty_like(input, dtype=dtype, device="meta")
-    return _allocate(template, input.device if device is None else torch.device(device))
+    return _allocate(template, input.device if device is None else as_device(device), pin_memory)
 
 
 def _contents(obj: Any) -> Iterator[object] | None:
@@ -67,8 +98,12 @@ def share(obj: T) -> T:
             for part in torch_compat.parts(item):
                 if part.is_cpu and part.untyped_storage().nbytes():
                     part.share_memory_()
+                elif part.is_cuda and ENABLED and not part.is_quantized and part.untyped_storage().nbytes():
+                    _share_on_gpu(part)
         elif isinstance(item, torch.UntypedStorage):
             item.share_memory_()
+            if item.is_cuda and ENABLED and item.nbytes():
+                _share_on_gpu(item)
         else:
             pending.extend(_contents(item) or ())
     return obj

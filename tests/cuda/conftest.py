@@ -9,6 +9,7 @@ never initialises the driver, so every test starts with a fresh one. This folder
 hide NVIDIA's `cuda` package.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -56,6 +57,40 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def tier():
     return TIER
+
+
+@pytest.fixture
+def pool():
+    """A fresh pool, whose invariants must hold at the end."""
+    import buffers
+
+    import zerolink_mp as mp
+
+    mp._memory.start_new_family()
+    if TIER == "driver":
+        buffers.stand_in_for_torch()
+    yield
+    mp._memory.check()
+
+
+@pytest.fixture(params=["sync", "vmm"])
+def mode(request, pool, monkeypatch):
+    monkeypatch.setenv("ZEROLINK_CUDA", request.param)
+    return request.param
+
+
+@pytest.fixture
+def asynchronous(pool, monkeypatch):
+    monkeypatch.setenv("ZEROLINK_CUDA", "vmm")
+
+
+@pytest.fixture
+def start_peer(pool):
+    """Forks a `support.Peer`. CUDA does not survive a fork, so call this before the test's first use of it."""
+    from support import Peer, mp
+
+    with contextlib.ExitStack() as peers:
+        yield lambda: peers.enter_context(Peer(mp.get_context("fork")))
 
 
 @pytest.fixture(autouse=True)

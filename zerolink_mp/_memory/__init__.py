@@ -4,7 +4,7 @@ import atexit
 import os
 import warnings
 
-from . import arguments, discovery, family, growth, statistics
+from . import arguments, discovery, family, growth, slabs, statistics
 from .extension import LOADED, ffi, lib, native
 from .failures import error_for
 from .family import home, start_new_family
@@ -37,6 +37,7 @@ def collect() -> None:
     arguments.settle()
     lib.zl_close_idle_pools()
     home().sweep()
+    slabs.give_back(home(), slabs.devices(home()), everything=False)
     statistics.log_causes()
 
 

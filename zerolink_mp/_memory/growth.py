@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from .._errors import PoolExhaustedError
-from . import arguments, family, machine, statistics
+from . import arguments, family, machine, slabs, statistics
 from .extension import lib, native
 from .failures import error_for
 from .pool import Holder, Pool
@@ -13,7 +13,7 @@ from .settings import format_size
 
 _MARGIN_BYTES = 32 << 20
 _ERRAND_BYTES = 64 << 10
-_REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
+REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
 
 
 def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
@@ -34,6 +34,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     result = _attempt(pool, nbytes, kind)
     if isinstance(result, int):
         pool.sweep()
+        slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
         lib.zl_empty_cache(pool.c)
         result = _attempt(pool, nbytes, kind)
     statistics.log_causes()
@@ -42,7 +43,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     return result
 
 
-def _describe(holder: Holder) -> str:
+def describe(holder: Holder) -> str:
     import psutil
 
     name = ""
@@ -67,14 +68,14 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
     else:
         return error_for(status, pool.address)
     holders = [holder for holder in pool.holders() if holder.held_bytes]
-    shares = [_describe(holder) for holder in holders[:5]]
+    shares = [describe(holder) for holder in holders[:5]]
     if len(holders) > 5:
         shares.append(f"{len(holders) - 5} more processes hold less")
     if (unread := figures.live_bytes - sum(holder.held_bytes for holder in holders)) > 0:
         shares.append(f"at least {format_size(unread)} is in unread messages")
     return PoolExhaustedError(
         f"cannot allocate {format_size(nbytes)} on cpu: {cause}, and {format_size(figures.live_bytes)} is leased"
-        f"{': ' if shares else ''}{', '.join(shares)}.\n{_REMEDY}{remedy}"
+        f"{': ' if shares else ''}{', '.join(shares)}.\n{REMEDY}{remedy}"
     )
 
 

@@ -51,6 +51,7 @@ _SETTINGS = {
     "limit": ("limit_bytes", parse_limit),
     "cache_limit": ("cache_limit_bytes", parse_size),
     "verify": ("verify", parse_flag),
+    "pin": ("pin", parse_flag),
     "grace": ("grace_ns", parse_seconds_as_ns),
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import PoolExhaustedError
@@ -21,6 +21,9 @@ _HUGE_PAGE_BYTES = 2 << 20
 _KEY_PREFIX = "slab/"
 
 _lockers: dict[int, Locker] = {}
+
+settle: Callable[[], None] | None = None
+"""Once this process uses CUDA: releases the dropped blocks whose GPU work is done, and lets go of retired slabs."""
 
 
 def record(pool: Pool, device: int) -> Any:
@@ -87,6 +90,8 @@ def allocate_pinned(pool: Pool, nbytes: int) -> native.Lease:
     lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
     if isinstance(lease, int):
         pool.sweep()
+        if settle:
+            settle()
         lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
     remaining = plans(nbytes, _HUGE_PAGE_BYTES)
     while isinstance(lease, int):
@@ -153,9 +158,16 @@ def trim(pool: Pool, device: int, everything: bool = False) -> int:
     return retired_bytes
 
 
-def trim_all(pool: Pool, everything: bool = False) -> None:
-    for device in (lib.ZL_PINNED, *dict(gpus(pool))):
-        trim(pool, device, everything)
+def devices(pool: Pool) -> list[int]:
+    return [lib.ZL_PINNED, *dict(gpus(pool))]
+
+
+def give_back(pool: Pool, devices: Iterable[int], everything: bool) -> None:
+    """As `trim`, after the releases that are due, and with this process's own part of the unmapping."""
+    if settle:
+        settle()
+    if sum([trim(pool, device, everything) for device in devices]) and settle:
+        settle()
 
 
 os.register_at_fork(after_in_child=_lockers.clear)

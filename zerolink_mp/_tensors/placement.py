@@ -37,6 +37,17 @@ def byte_span(tensor: torch.Tensor) -> tuple[int, int]:
     return start * tensor.itemsize, (start + reach + 1 if tensor.numel() else start) * tensor.itemsize
 
 
+def checked_span(tensor: torch.Tensor) -> tuple[int, int]:
+    """`byte_span`, for a tensor that is about to be sent."""
+    span, nbytes = byte_span(tensor), tensor.untyped_storage().nbytes()
+    if tensor.numel() and span[1] > nbytes:
+        raise RuntimeError(
+            f"cannot send a tensor of shape {list(tensor.shape)}: it needs {span[1]} bytes, and its storage has "
+            f"{nbytes}. Its storage was shrunk, or it was given as out= to an operation that could not resize it."
+        )
+    return span
+
+
 def is_aliased_elsewhere(storage: torch.UntypedStorage) -> bool:
     """Whether other processes, or a file, may see this memory without our knowing. Moving it would cut them off."""
     return storage.filename is not None or torch_compat.in_torch_shared_memory(storage)
@@ -60,15 +71,19 @@ def _references(storage: torch.UntypedStorage) -> int:
     return sys.getrefcount(storage)
 
 
+def is_only_user(tensor: torch.Tensor) -> bool:
+    """Whether nothing else has the tensor's storage. The caller must not have it either."""
+    storage, unshared = tensor.untyped_storage(), torch.empty(1, device="cpu")
+    yardstick = unshared.untyped_storage()
+    return torch_compat.tensor_count(storage) <= 1 and _references(storage) <= _references(yardstick)
+
+
 def _pool_by_repointing(tensor: torch.Tensor) -> native.Lease | None:
     """Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another."""
     with _repointing:
-        storage, unshared = tensor.untyped_storage(), torch.empty(1, device="cpu")
-        if (lease := native.lease_of(storage)) is not None:
+        if (lease := native.lease_of(tensor.untyped_storage())) is not None or not is_only_user(tensor):
             return lease
-        yardstick = unshared.untyped_storage()
-        if torch_compat.tensor_count(storage) > 1 or _references(storage) > _references(yardstick):
-            return None
+        storage = tensor.untyped_storage()
         if storage.nbytes() == 0 or is_aliased_elsewhere(storage) or tensor.is_quantized:
             return None
         lease = native.copy_of(storage)

@@ -46,6 +46,10 @@ class Envelope:
         return reduced
 
     def reduce_storage(self, storage: torch.UntypedStorage) -> Reduced:
+        if storage.is_cuda:
+            from ..cuda import _transfer
+
+            return _transfer.reduce_storage(self, storage)
         if storage.device.type != "cpu":
             return torch_reductions.reduce_storage(storage)  # type: ignore[no-any-return]
         if storage.nbytes() == 0:
@@ -71,18 +75,18 @@ class Envelope:
                 return torch_compat.reduce_quantized(tensor)
             if (reduced := self._reduce_strided(tensor)) is not None:
                 return reduced
+        if tensor.is_cuda and tensor.is_leaf:
+            from ..cuda import _transfer
+
+            if (reduced := _transfer.reduce_tensor(self, tensor)) is not None:
+                return reduced
         reduced = torch_reductions.reduce_tensor(tensor)
-        if not (tensor.is_cpu or tensor.is_meta):
+        if not (tensor.is_cpu or tensor.is_meta or tensor.is_cuda):
             count_fallback(Fallback.device)
         return reduced  # type: ignore[no-any-return]
 
     def _reduce_strided(self, tensor: torch.Tensor) -> Reduced | None:
-        span, nbytes = placement.byte_span(tensor), tensor.untyped_storage().nbytes()
-        if tensor.numel() and span[1] > nbytes:
-            raise RuntimeError(
-                f"cannot send a tensor of shape {list(tensor.shape)}: it needs {span[1]} bytes, and its storage has "
-                f"{nbytes}. Its storage was shrunk, or it was given as out= to an operation that could not resize it."
-            )
+        span = placement.checked_span(tensor)
         was_pooled = native.lease_of(tensor.untyped_storage()) is not None
         if (lease := placement.pool_tensor(tensor)) is None:
             return None

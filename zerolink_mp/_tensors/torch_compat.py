@@ -23,6 +23,7 @@ without_overrides = torch._C.DisableTorchFunction
 
 MOVES_OUT = ("_share_fd_cpu_", "_share_filename_cpu_")
 NEW_SHARED = "_new_shared"
+SHARE_CUDA = "_share_cuda_"
 
 
 def in_torch_shared_memory(storage: torch.UntypedStorage) -> bool:
@@ -43,6 +44,16 @@ def view(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, offset, shape, strides)
+
+
+def view_on_device(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def current_cuda_stream(ordinal: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(ordinal))
 
 
 def repoint(

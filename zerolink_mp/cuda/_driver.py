@@ -142,6 +142,21 @@ def context(ordinal: int) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
+def fd_handle_type() -> Any:
+    return api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def allocation_properties(ordinal: int, exportable: bool) -> Any:
+    bindings = api()
+    properties = bindings.CUmemAllocationProp()
+    properties.type = bindings.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = bindings.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    if exportable:
+        properties.requestedHandleTypes = fd_handle_type()
+    return properties
+
+
 def _note_fork() -> None:
     global _forked
     _forked = _bindings is not None

@@ -177,7 +177,9 @@ class Allocation(_Resource):
         """A new file descriptor that keeps the memory alive, and that any process can import."""
         self._require_open()
         with _driver.context(self.device.ordinal):
-            return Descriptor(int(_driver.call("cuMemExportToShareableHandle", self._handle, _fd_handle_type(), 0)))
+            return Descriptor(
+                int(_driver.call("cuMemExportToShareableHandle", self._handle, _driver.fd_handle_type(), 0))
+            )
 
     def _release(self) -> None:
         with _driver.context(self.device.ordinal):
@@ -267,7 +269,7 @@ class Mapping(_Resource):
 def create(device: Device | int, size_bytes: int) -> Allocation:
     """Allocate uninitialised memory on `device`. It can be exported if the device `supports_export`."""
     owner = _resolve_for_size(device, size_bytes)
-    properties = _allocation_properties(owner.ordinal, owner.supports_export)
+    properties = _driver.allocation_properties(owner.ordinal, owner.supports_export)
     with _driver.context(owner.ordinal):
         return Allocation(_driver.call("cuMemCreate", size_bytes, properties, 0), owner, size_bytes)
 
@@ -280,7 +282,7 @@ def import_allocation(device: Device | int, fd: Descriptor | int, size_bytes: in
     owner = _resolve_for_size(device, size_bytes)
     number = fd if isinstance(fd, int) else fd.fileno()
     with _driver.context(owner.ordinal):
-        handle = _driver.call("cuMemImportFromShareableHandle", number, _fd_handle_type())
+        handle = _driver.call("cuMemImportFromShareableHandle", number, _driver.fd_handle_type())
         try:
             actual = _driver.call("cuMemGetAllocationPropertiesFromHandle", handle).location.id
             if actual != owner.ordinal:
@@ -321,7 +323,7 @@ def _query_device(ordinal: int) -> Device:
     if supports_vmm:
         granularity_bytes = _driver.call(
             "cuMemGetAllocationGranularity",
-            _allocation_properties(ordinal, supports_export),
+            _driver.allocation_properties(ordinal, supports_export),
             api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM,
         )
     return Device(
@@ -362,21 +364,6 @@ def _resolve_for_size(given: Device | int, size_bytes: int) -> Device:
             f"{owner.granularity_bytes}. Use Device.round_up()."
         )
     return owner
-
-
-def _fd_handle_type() -> Any:
-    return _driver.api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-
-
-def _allocation_properties(ordinal: int, exportable: bool) -> Any:
-    api = _driver.api()
-    properties = api.CUmemAllocationProp()
-    properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = ordinal
-    if exportable:
-        properties.requestedHandleTypes = _fd_handle_type()
-    return properties
 
 
 def _close_inherited_descriptors() -> None:

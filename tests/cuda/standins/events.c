@@ -95,6 +95,24 @@ int cuEventRecord(event_t *event, stream_t *stream) {
     return OK;
 }
 
+/* A stream of the stand-in's own gathers the others. As documented, a capture under way is lost. */
+int cuCtxRecordEvent(void *context, event_t *event) {
+    static stream_t *gatherers[DEVICE_COUNT];
+    void *current;
+    ENTER_EVENT(event);
+    TRY(cuCtxGetCurrent(&current));
+    REQUIRE(context == current, NOT_SUPPORTED);
+    stream_t **gatherer = &gatherers[current_device()];
+    if (!*gatherer) TRY(cuStreamCreate(gatherer, 1));
+    for (stream_t *stream = streams; stream < streams + stream_count; stream++) {
+        if (stream->device != current_device()) continue;
+        if (stream->capture) return capture_invalidate(stream->capture, CAPTURE_UNSUPPORTED);
+        if (stream->first && stream != *gatherer)
+            TRY(stream_submit(*gatherer, (work_t){.action = WAIT_STREAM, .other = stream, .value = stream->submitted}));
+    }
+    return cuEventRecord(event, *gatherer);
+}
+
 static int prepare_inspection(const event_t *event) {
     if (capture_of(event)) return capture_invalidate(capture_of(event), CAPTURED_EVENT);
     return capture_forbid_unsafe_call();

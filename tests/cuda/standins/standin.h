@@ -79,6 +79,7 @@ int cuDeviceGetUuid(unsigned char *uuid, int device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 int cuDeviceCanAccessPeer(int *can, int device, int peer);
 int cuDevicePrimaryCtxRetain(void **context, int device);
+int cuCtxGetCurrent(void **context);
 int cuCtxSetCurrent(void *context);
 
 /* physical.c */

@@ -1,0 +1,215 @@
+"""GPU memory crossing processes, and outliving them."""
+
+import gc
+import os
+import pickle
+import signal
+
+import buffers
+import pytest
+import standins
+from buffers import new, read, values, wait_for_live_bytes
+from cuda_support import on_standins
+from support import KIB, MIB, dumps, echo, finish, forget, give, keep, kept, kill, mp, start, wait_until
+
+from zerolink_mp._memory import home, slabs, statistics
+from zerolink_mp.cuda import _mappings, vmm
+
+
+def fill_and_wait(name, byte):
+    buffers.fill(kept[name], byte)
+    return read(name)
+
+
+def produce(queue, count):
+    for byte in range(count):
+        queue.put(new(MIB, byte))
+
+
+def produce_and_die(queue):
+    storage = new(MIB, 7)
+    values(storage)
+    queue.put(storage)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_both_sides_have_the_same_memory(mode, start_peer):
+    peer = start_peer()
+    storage = new(3000, 1)
+    peer.call(keep, x=storage)
+    assert peer.call(read, "x") == [1]
+    peer.call(fill_and_wait, "x", 2)
+    assert values(storage) == [2]
+    assert peer.call(give, "x") is storage
+
+
+def test_queued_storages_outlive_a_producer_that_has_exited(mode):
+    queue = mp.Queue()
+    finish(start(mp.get_context("fork"), produce, queue, 5))
+    assert [values(queue.get()) for _ in range(5)] == [[0], [1], [2], [3], [4]]
+    wait_for_live_bytes(0)
+
+
+def test_a_storage_outlives_a_killed_producer(mode):
+    queue = mp.Queue()
+    finish(start(mp.get_context("fork"), produce_and_die, queue), exitcode=-signal.SIGKILL)
+    assert mp.stats(0).live_bytes == MIB
+    others = [new(MIB, 9) for _ in range(3)]
+    assert values(queue.get()) == [7]
+    assert values(others[0]) == [9]
+
+
+def test_a_received_storage_can_be_sent_on(mode, start_peer):
+    maker, taker = start_peer(), start_peer()
+    taker.call(keep, x=maker.call(new, MIB, 5))
+    assert taker.call(read, "x") == [5]
+    kill(maker.process)
+    wait_for_live_bytes(MIB)
+    assert values(taker.call(give, "x")) == [5]
+
+
+def test_memory_comes_back_from_a_killed_receiver(mode, start_peer):
+    peer = start_peer()
+    peer.call(keep, x=new(MIB, 1))
+    wait_for_live_bytes(MIB)
+    kill(peer.process)
+    wait_for_live_bytes(0)
+
+
+def test_memory_comes_back_from_an_unread_message(mode):
+    queue = mp.Queue()
+    queue.put(new(MIB, 1))
+    assert mp.stats(0).live_bytes == MIB
+    del queue
+    wait_for_live_bytes(0)
+
+
+def test_an_idle_receiver_gives_back_what_it_dropped(mode, start_peer):
+    peer = start_peer()
+    peer.call(keep, x=new(MIB, 1))
+    peer.call(forget)
+    wait_for_live_bytes(0)
+
+
+def test_a_stale_handle_raises(mode):
+    message = dumps(new(MIB, 1))
+    assert values(pickle.loads(message)) == [1]
+    wait_for_live_bytes(0)
+    other = new(MIB, 2)
+    with pytest.raises(mp.LeaseExpiredError):
+        pickle.loads(message)
+    assert values(other) == [2]
+
+
+def test_a_dump_that_fails_keeps_nothing(mode):
+    with pytest.raises((AttributeError, pickle.PicklingError)):
+        dumps([new(MIB, 1), lambda: None])
+    wait_for_live_bytes(0)
+
+
+def see_only(devices):
+    os.environ["CUDA_VISIBLE_DEVICES"] = devices
+
+
+def place_of(name):
+    return buffers.ordinal_of(kept[name]), read(name)
+
+
+@on_standins
+def test_a_device_is_found_by_its_uuid(mode, start_peer):
+    peer = start_peer()
+    peer.call(see_only, "1,0")
+    peer.call(keep, x=new(KIB, 4, device=1), y=new(KIB, 5, device=0))
+    assert (peer.call(place_of, "x"), peer.call(place_of, "y")) == ((0, [4]), (1, [5]))
+
+
+@on_standins
+def test_a_hidden_device_is_named_in_the_error(pool, start_peer):
+    peer = start_peer()
+    peer.call(see_only, "0")
+    with pytest.raises(vmm.CudaUnavailableError, match=r"GPU-a1a1a1a1-.* is not visible.*CUDA_VISIBLE_DEVICES"):
+        peer.call(keep, x=new(KIB, 4, device=1))
+    gc.collect()  # the exception's frames have the storage
+    wait_for_live_bytes(0, device=1)
+
+
+def test_a_forked_child_is_told_to_spawn(pool, start_peer):
+    storage = new(KIB, 1)
+    late = start_peer()
+    with pytest.raises(vmm.CudaUnavailableError, match="spawn"):
+        late.call(keep, x=storage)
+    assert late.call(echo, 3) == 3
+
+
+def test_slabs_survive_a_killed_locker(pool, start_peer):
+    peer = start_peer()
+    storage = new(KIB, 6)
+    os.kill(slabs.locker(home()).pid(), signal.SIGKILL)
+    peer.call(keep, x=storage)
+    assert peer.call(read, "x") == [6]
+
+
+def start_own_pool():
+    mp._memory.start_new_family()
+
+
+def test_a_stranger_receives_and_later_lets_go_of_the_slab(mode, start_peer, monkeypatch):
+    monkeypatch.setattr(_mappings, "_FOREIGN_IDLE_SECONDS", 0.05)
+    stranger = start_peer()
+    stranger.call(start_own_pool)
+    storage = stranger.call(new, MIB, 8)
+    assert (values(storage), mp.stats(0).live_bytes) == ([8], 0)
+    kill(stranger.process)
+    for _ in range(2):
+        wait_until(lambda seen=_mappings.on_gpus()[0].used_at: _mappings.on_gpus()[0].used_at != seen)
+    assert values(storage) == [8]
+    del storage
+    wait_until(lambda: not _mappings.on_gpus())
+
+
+def calls_without_cuda():
+    return statistics.snapshots(home()), sum(standins.calls().values())
+
+
+@on_standins
+def test_a_viewer_reads_gpu_figures_with_no_cuda_call(pool, start_peer):
+    viewer = start_peer()
+    storage = new(MIB, device=1)
+    figures, calls = viewer.call(calls_without_cuda)
+    assert figures["GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"].live_bytes == storage.nbytes()
+    assert (figures["cpu"].live_bytes, calls) == (0, 0)
+
+
+def test_verify_finds_a_refill(mode):
+    mp.configure(verify=True)
+    storage = new(MIB, 1)
+    assert pickle.loads(dumps(storage)) is storage
+    message = dumps(storage)
+    buffers.fill(storage, 2)
+    values(storage)
+    with pytest.raises(mp.IntegrityError, match="changed between its send and its receipt"):
+        pickle.loads(message)
+
+
+SETUP_CALLS = ("cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle", "cuMemMap")
+
+
+def host_waits(calls):
+    return sum(count for name, count in calls.items() if name.endswith("Synchronize"))
+
+
+def take(storage):
+    return storage.nbytes()
+
+
+@on_standins
+def test_steady_state_sets_nothing_up(mode, start_peer):
+    peer, rounds = start_peer(), 200
+    peer.call(take, new(MIB, 0))
+    before = standins.calls(), peer.call(standins.calls)
+    for _ in range(rounds):
+        peer.call(take, new(MIB, 1))
+    sender, receiver = standins.calls() - before[0], peer.call(standins.calls) - before[1]
+    assert [(sender + receiver)[name] for name in SETUP_CALLS] == [0, 0, 0, 0]
+    assert (host_waits(sender), host_waits(receiver)) == (rounds if mode == "sync" else 0, 0)
+    assert sender["cuStreamWriteValue64"] == (rounds if mode == "vmm" else 0)

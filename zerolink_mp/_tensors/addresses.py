@@ -1,0 +1,97 @@
+"""Who may know the address of a CUDA storage. A move changes it, which torch's own sharing never does.
+
+These notes must be taken from import on, long before the first CUDA tensor is sent. Taking them makes no CUDA call.
+"""
+
+import functools
+import gc
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._memory import native
+from . import torch_compat
+
+gate = threading.RLock()
+"""Held around GPU housekeeping and moves. A capture passes through it, so none begins in the middle of those."""
+
+capture_streams: set[tuple[int, int]] = set()
+"""The ordinal and the handle of each stream on which torch has begun a capture."""
+
+_imported_late = False
+
+
+def keep_in_place(storage: torch.UntypedStorage) -> None:
+    storage._zerolink_stays = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _had_graphs_at_import() -> bool:
+    return _imported_late and any(issubclass(type(obj), torch.cuda.CUDAGraph) for obj in gc.get_objects())
+
+
+def may_be_kept(storage: torch.UntypedStorage) -> bool:
+    """A storage that cannot be resized is not from torch's allocator, so it has another owner."""
+    kept = not storage.resizable() or hasattr(storage, "_zerolink_stays")
+    return kept or bool(capture_streams) or _had_graphs_at_import()
+
+
+def _noting_capture(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        with gate:
+            stream = torch.cuda.current_stream()
+            capture_streams.add((stream.device_index, stream.cuda_stream))
+            return original(*args, **kwargs)
+
+    return capture_begin
+
+
+def _noting_export(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def export(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        with torch_compat.without_overrides():
+            if self.is_cuda and torch_compat.has_storage(self):
+                keep_in_place(self.untyped_storage())
+        return result
+
+    return export
+
+
+def _noting_ipc(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def share(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        with gate:
+            if self.is_cuda and native.lease_of(self) is not None:
+                raise RuntimeError(
+                    "torch's own CUDA sharing cannot send a storage that is in a zerolink_mp slab. Send it through "
+                    "ForkingPickler or a queue, send a clone(), or set ZEROLINK_CUDA=torch."
+                )
+            keep_in_place(self)
+        return original(self, *args, **kwargs)
+
+    return share
+
+
+def _after_fork() -> None:
+    global gate
+    gate = threading.RLock()
+
+
+def install() -> None:
+    global _imported_late
+    os.register_at_fork(after_in_child=_after_fork)
+    if not torch.backends.cuda.is_built():
+        return
+    _imported_late = torch.cuda.is_initialized()
+    graph: Any = torch.cuda.CUDAGraph
+    tensor: Any = torch.Tensor
+    graph.capture_begin = _noting_capture(graph.capture_begin)
+    tensor.__dlpack__ = _noting_export(tensor.__dlpack__)
+    tensor.__cuda_array_interface__ = property(_noting_export(tensor.__cuda_array_interface__.fget))
+    share = getattr(torch.UntypedStorage, torch_compat.SHARE_CUDA)
+    setattr(torch.UntypedStorage, torch_compat.SHARE_CUDA, _noting_ipc(share))

@@ -1,0 +1,125 @@
+"""Blocks on a GPU: from a slab that has room, from a new slab, or after giving empty slabs back."""
+
+import contextlib
+import time
+
+import torch
+
+from .._errors import PoolExhaustedError
+from .._memory import arguments, growth, home, lib, native, slabs
+from .._memory.settings import format_size
+from .._tensors import addresses
+from . import _driver, _gpus, _mappings, _reaper, _streams, vmm
+from ._gpus import Gpu
+
+# A retired slab's memory is free only once every process has unmapped it, which each does a few times a second.
+_UNMAP_PATIENCE_SECONDS = 2.0
+
+
+def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.Lease | int:
+    """The first block, or a status. The locker has the descriptor before any block can be handed out."""
+    pool = home()
+    record = slabs.record(pool, gpu.number)
+    if record.resident_bytes + size_bytes > record.limit_bytes:
+        return int(lib.ZL_LIMIT)
+    slab = native.allocate(lib.ZL_SLAB_RECORD_BYTES, lib.ZL_SLAB)
+    with addresses.gate, _streams.relaxed(), contextlib.ExitStack() as undo:
+        try:
+            with vmm.create(gpu.properties, size_bytes) as allocation, allocation.export() as descriptor:
+                mapped = _mappings.map_allocation(slab, allocation)
+                undo.callback(mapped.close)
+                undo.callback(slabs.locker(pool).drop, slabs.key_of(slab))
+                slabs.locker(pool).put(slabs.key_of(slab), descriptor.fileno())
+        except vmm.DriverError as error:
+            if error.code != _driver.OUT_OF_MEMORY:
+                raise
+            return int(lib.ZL_NO_MEMORY)
+        # Once it is in service others may use it, so from here an interruption must leave the descriptor alone.
+        unused = undo.pop_all()
+        result = native.slab_open(slab, gpu.number, size_bytes, use, first_bytes)
+        if isinstance(result, int) and result != lib.ZL_OK:
+            unused.close()
+        else:
+            _mappings.add(mapped)
+        return result
+
+
+def _grow(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Lease | int:
+    if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, False), int):
+        return lease
+    for size_bytes, use in plans:
+        if (result := _add_slab(gpu, size_bytes, use, first_bytes)) not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY):
+            break
+    return result
+
+
+def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Lease | int:
+    """Empty slabs that are each too small go back to the driver, which makes one range of them. No live block moves."""
+    pool = home()
+    arguments.settle()
+    pool.sweep()
+    _reaper.settle()
+    if (result := _grow(gpu, plans, first_bytes)) not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY):
+        return result
+    _reaper.drain(with_chores=True, wait=True)
+    if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, True), int):
+        return lease
+    retired_bytes = slabs.trim(pool, gpu.number, everything=True)
+    deadline = time.monotonic() + (_UNMAP_PATIENCE_SECONDS if retired_bytes else 0)
+    with addresses.gate:
+        if result == lib.ZL_NO_MEMORY and not _streams.torch_is_capturing():
+            torch.cuda.empty_cache()
+    while True:
+        _reaper.settle()
+        result = _grow(gpu, plans, first_bytes)
+        if result != lib.ZL_NO_MEMORY or time.monotonic() > deadline:
+            return result
+        time.sleep(0.02)
+
+
+def allocate(gpu: Gpu, nbytes: int) -> native.Lease:
+    """The lease has its address."""
+    lease = native.slab_allocate(gpu.number, nbytes, False)
+    if isinstance(lease, int):
+        lease = _grow_or_defragment(gpu, slabs.plans(nbytes, gpu.properties.granularity_bytes), nbytes)
+    if isinstance(lease, int):
+        raise _refusal(gpu, nbytes, lease)
+    _mappings.locate(lease)
+    return lease
+
+
+def reserve(ordinal: int, nbytes: int) -> None:
+    """One slab, so that it can serve a single tensor of that size as well as many small ones."""
+    if not nbytes or (gpu := _gpus.usable(ordinal)) is None:
+        return
+    pool, size_bytes = home(), gpu.properties.round_up(nbytes)
+    with addresses.gate:
+        before = slabs.record(pool, gpu.number)
+        # Room in the cache comes first, or any process could retire the empty slab at once.
+        wanted_bytes = before.resident_bytes + size_bytes
+        slabs.change_limits(pool, gpu.number, reserved_bytes=max(before.reserved_bytes, wanted_bytes))
+        try:
+            if result := _grow_or_defragment(gpu, [(size_bytes, lib.ZL_SLAB_SHARED)], 0):
+                assert isinstance(result, int)
+                raise _refusal(gpu, nbytes, result)
+        except BaseException:
+            slabs.change_limits(pool, gpu.number, reserved_bytes=before.reserved_bytes)
+            raise
+        slabs.change_limits(pool, gpu.number, reserved_bytes=max(before.reserved_bytes, wanted_bytes))
+
+
+def _refusal(gpu: Gpu, nbytes: int, status: int) -> Exception:
+    pool, name = home(), f"cuda:{gpu.properties.ordinal}"
+    record = slabs.record(pool, gpu.number)
+    if status == lib.ZL_LIMIT:
+        cause = f"the pool's limit there is {format_size(record.limit_bytes)}"
+        remedy = f"raise the limit with zerolink_mp.configure(limit=..., device={name!r})."
+    elif status == lib.ZL_NO_MEMORY:
+        cause, remedy = f"the GPU has only {format_size(gpu.properties.free_bytes())} free", "free other GPU memory."
+    else:
+        return slabs.refusal_of_records(pool, status)
+    shares = "".join(f", {growth.describe(holder)}" for holder in slabs.holders(pool, gpu.number)[:5])
+    return PoolExhaustedError(
+        f"cannot allocate {format_size(nbytes)} on {name}: {cause}, and {format_size(record.live_bytes)} is leased in "
+        f"{format_size(record.resident_bytes)} of slabs{shares}.\n{growth.REMEDY}{remedy}"
+    )

@@ -1,0 +1,81 @@
+"""Which way this process's CUDA tensors go, decided for each GPU at its first use."""
+
+import functools
+import os
+import warnings
+from typing import NamedTuple
+
+from .._locker import LockerError
+from .._memory import home, lib, slabs
+from .._tensors import addresses
+from . import _driver, _reaper, _torch, _trials, vmm
+
+_MODES = ("vmm", "sync", "torch")
+_warned: set[str] = set()
+
+
+class Gpu(NamedTuple):
+    properties: vmm.Device
+    number: int
+    """In the home pool."""
+    has_counters: bool
+    """Whether sends and receipts may leave the waiting to the streams."""
+
+
+@functools.cache
+def mode() -> str:
+    """``sync`` by default: it alone needs nothing more from a sender once the message is out."""
+    chosen = os.environ.get("ZEROLINK_CUDA", "").strip().lower() or "sync"
+    if chosen not in _MODES:
+        raise ValueError(f"ZEROLINK_CUDA must be one of {', '.join(_MODES)}, not {chosen!r}")
+    return chosen
+
+
+def warn_once(consequence: str, reason: object) -> None:
+    if consequence not in _warned:
+        _warned.add(consequence)
+        warnings.warn(f"zerolink_mp {consequence}: {reason}", RuntimeWarning, stacklevel=2)
+
+
+def number_of(ordinal: int) -> int:
+    """The home pool's number for a GPU. This makes no context on it."""
+    properties = vmm.device(ordinal)
+    return slabs.add_gpu(home(), properties.uuid, properties.total_bytes)
+
+
+def _has_counters(ordinal: int) -> bool:
+    try:
+        _trials.counters(ordinal)
+    except vmm.CudaError as error:
+        warn_once("waits on the host for CUDA tensors, as with ZEROLINK_CUDA=sync", error)
+        return False
+    return True
+
+
+@functools.cache
+def _try(ordinal: int, pool_address: int) -> Gpu | None:
+    """The answer holds for one home pool."""
+    try:
+        _torch.initialise()
+        _trials.sharing(ordinal)
+        lib.zl_note_gpu_use(home().c)
+        slabs.locker(home()).pid()
+        _reaper.start()
+    except (vmm.CudaError, LockerError) as error:
+        if isinstance(error, vmm.DriverError) and error.code == _driver.OUT_OF_MEMORY:
+            raise
+        warn_once("leaves CUDA tensors to torch's own sharing", error)
+        return None
+    return Gpu(vmm.device(ordinal), number_of(ordinal), mode() == "vmm" and _has_counters(ordinal))
+
+
+def usable(ordinal: int) -> Gpu | None:
+    """None if new tensors on this GPU are torch's business."""
+    if mode() == "torch" or _driver.forked():
+        return None
+    with addresses.gate:
+        try:
+            return _try(ordinal, home().address)
+        except vmm.DriverError as error:  # a full GPU is no verdict, so the next use tries again
+            warn_once("leaves CUDA tensors to torch's own sharing while the GPU is full", error)
+            return None

@@ -1,0 +1,131 @@
+"""The slabs that this process has mapped or pinned. Each is set up once, and stays so until the slab is retired."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .._errors import HandleError
+from .._memory import home, lib, native, slabs
+from .._memory.pool import Pool
+from .._tensors import addresses
+from . import _reaper, _streams, vmm
+
+# Another program's slab is given up after this long unused, or it would keep that program's pool alive for good.
+_FOREIGN_IDLE_SECONDS = 5.0
+
+
+@dataclass
+class Mapped:
+    slab: native.Lease
+    ordinal: int
+    """-1 for a pinned slab."""
+    address: int
+    close: Callable[[], None]
+    mapping: vmm.Mapping | None = None
+    peers: set[int] = field(default_factory=set)
+    used_at: float = field(default_factory=time.monotonic)
+
+    def grant(self, peer: int) -> bool:
+        """Lets another GPU reach the slab, if it can."""
+        if peer not in self.peers and self.mapping is not None:
+            with contextlib.suppress(vmm.CudaError):
+                self.mapping.set_access([peer])
+                self.peers.add(peer)
+        return peer in self.peers
+
+
+_mapped: dict[tuple[int, int], Mapped] = _reaper.outlive_interpreter({})
+
+
+def add(mapped: Mapped) -> Mapped:
+    lib.zl_note_gpu_use(Pool(mapped.slab.pool).c)
+    _reaper.start()
+    _mapped[mapped.slab.pool, mapped.slab.block] = mapped
+    return mapped
+
+
+def find(pool: int, slab: int) -> Mapped | None:
+    """The caller must have the gate, and a block in the slab."""
+    if (mapped := _mapped.get((pool, slab))) is not None:
+        mapped.used_at = time.monotonic()
+    return mapped
+
+
+def on_gpus() -> list[Mapped]:
+    return [mapped for mapped in tuple(_mapped.values()) if mapped.ordinal >= 0]
+
+
+def map_allocation(slab: native.Lease, allocation: vmm.Allocation) -> Mapped:
+    """Torch's copies between GPUs take peer access for granted wherever there can be some, so every peer gets it."""
+    owner = allocation.device
+    with contextlib.ExitStack() as undo:
+        reservation = undo.enter_context(vmm.reserve(owner, allocation.size_bytes))
+        mapping = reservation.map(allocation)
+        mapping.set_access([owner])
+        mapped = Mapped(slab, owner.ordinal, mapping.address, reservation.close, mapping, {owner.ordinal})
+        for peer in vmm.devices():
+            mapped.grant(peer.ordinal)
+        undo.pop_all()
+    return mapped
+
+
+def _import(slab: native.Lease) -> Mapped:
+    pool, info = Pool(slab.pool), slabs.info(slab)
+    owner = vmm.find_device(slabs.uuid_of(slabs.record(pool, info.device)))
+    try:
+        fd = slabs.locker(pool).get(slabs.key_of(slab))
+    except KeyError:
+        raise HandleError(
+            "cannot receive a CUDA tensor: its memory is gone, because the locker process was killed while no living "
+            "process had its slab mapped. Leave the locker running; it ends by itself with the job."
+        ) from None
+    try:
+        with _streams.relaxed(), vmm.import_allocation(owner, fd, info.size_bytes) as allocation:
+            return add(map_allocation(slab, allocation))
+    finally:
+        os.close(fd)
+
+
+def locate(lease: native.Lease) -> Mapped:
+    """Gives a lease on a device block its address here."""
+    with addresses.gate:
+        mapped = find(lease.pool, lease.slab) or _import(native.slab_of(lease.pool, lease.block))
+    native.locate(lease, mapped.address, mapped.ordinal)
+    return mapped
+
+
+def _is_idle_and_foreign(mapped: Mapped) -> bool:
+    if mapped.slab.pool == home().address or time.monotonic() - mapped.used_at < _FOREIGN_IDLE_SECONDS:
+        return False
+    mapped.used_at = time.monotonic()
+    return not lib.zl_slab_has_blocks_here(Pool(mapped.slab.pool).c, mapped.slab.block)
+
+
+def _close_if_unused(mapped: Mapped) -> None:
+    """No queued work can touch it: a block stays held, and its slab in service, until such work is done."""
+    slab, pool = mapped.slab, Pool(mapped.slab.pool)
+    retired = not slabs.info(slab).in_service
+    if not (retired or _is_idle_and_foreign(mapped)):
+        return
+    mapped.close()
+    del _mapped[slab.pool, slab.block]
+    if mapped.ordinal >= 0:
+        (slabs.locker(pool).drop if retired else slabs.locker(pool).forget)(slabs.key_of(slab))
+    if slab.pool != home().address and all(address != slab.pool for address, _ in _mapped):
+        slabs.close_locker(pool)
+
+
+def _close_unused() -> None:
+    for device in slabs.devices(home()):
+        slabs.trim(home(), device)
+    before = len(_mapped)
+    for key in tuple(_mapped):
+        _close_if_unused(_mapped[key])
+    if len(_mapped) < before:
+        lib.zl_close_idle_pools()
+
+
+_reaper.chores.append(_close_unused)
+os.register_at_fork(after_in_child=_mapped.clear)

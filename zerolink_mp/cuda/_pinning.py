@@ -1,0 +1,56 @@
+"""Pinning the host's pinned slabs in this process. Whoever fills them, such as a forked worker, needs no CUDA."""
+
+import contextlib
+import functools
+
+from .._memory import lib, native, slabs
+from .._memory.statistics import Fallback, count_fallback
+from .._tensors import addresses
+from . import _gpus, _mappings, _reaper, _streams, _torch, _trials, vmm
+
+_NOT_PINNED = "cannot pin shared memory, so torch copies these tensors on their way to a GPU"
+
+
+@functools.cache
+def _works(ordinal: int) -> bool:
+    try:
+        _trials.pinning(ordinal)
+        _reaper.start()
+    except vmm.CudaError as error:
+        _gpus.warn_once(_NOT_PINNED, error)
+        return False
+    return True
+
+
+def _pin_slab(slab: native.Lease, ordinal: int) -> _mappings.Mapped:
+    address = slab.address + lib.ZL_SLAB_RECORD_BYTES
+    try:
+        _trials.register(address, slabs.info(slab).size_bytes, ordinal)
+    except vmm.CudaError as error:
+        _gpus.warn_once(_NOT_PINNED, error)
+        return _mappings.add(_mappings.Mapped(slab, -1, 0, lambda: None))  # so that it is not tried for each tensor
+    return _mappings.add(_mappings.Mapped(slab, -1, address, functools.partial(_trials.unregister, address, ordinal)))
+
+
+def pin(lease: native.Lease) -> None:
+    """Pins the slab around a block, unless that has been done. A failure costs a copy, and is counted."""
+    with addresses.gate:
+        if (mapped := _mappings.find(lease.pool, lease.slab)) is None:
+            ordinal = _torch.ordinal_of("cuda")
+            # The trial would invalidate a capture. A later block of the slab tries again.
+            with contextlib.suppress(vmm.CudaUnavailableError):
+                if _streams.torch_is_capturing():
+                    count_fallback(Fallback.cuda_not_pinned)
+                    return
+            if _works(ordinal):
+                mapped = _pin_slab(native.slab_of(lease.pool, lease.block), ordinal)
+    if mapped is None or not mapped.address:
+        count_fallback(Fallback.cuda_not_pinned)
+
+
+def prepare() -> None:
+    try:
+        _torch.initialise()
+    except vmm.CudaError as error:
+        _gpus.warn_once("leaves pinning to the processes that receive these tensors", error)
+        count_fallback(Fallback.cuda_not_pinned)

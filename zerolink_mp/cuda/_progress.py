@@ -1,0 +1,199 @@
+"""The asynchronous path: ordering between processes through counters in shared host memory.
+
+Each sender has a board with a counter for each of its streams. It queues a write of the next number behind its work,
+and sends that number. A receiver that finds the counter short of it queues a wait. The write is always queued before
+the message leaves, so a wait never depends on work that has yet to be submitted.
+
+A sender that is killed never writes. Survivors then set a high bit, which ends every wait and leaves the true count
+readable beneath it.
+"""
+
+import contextlib
+import os
+import struct
+import threading
+import time
+import warnings
+import weakref
+from multiprocessing import util
+from typing import NamedTuple
+
+import torch
+
+from .._errors import HandleError
+from .._memory import lib, native
+from .._memory.pool import Pool
+from .._memory.statistics import Fallback, count, count_fallback
+from .._tensors import addresses
+from .._tensors.reduce import Envelope
+from . import _gpus, _reaper, _streams, _trials, vmm
+from ._streams import Stream
+
+_BOARD_BYTES = 64 << 10  # whole pages of its own on any kernel, since no page can be pinned twice
+_ABANDONED = 1 << 62
+_PROMISE = struct.Struct("<IQi")  # the counter's index, the number to wait for, and the sender's pid
+_WATCH_SECONDS = 0.05
+_LOST = (
+    "a CUDA tensor's sender (pid {}) died before its GPU work on the tensor was done, so the contents are incomplete. "
+    "With ZEROLINK_CUDA=sync a tensor is complete before it is sent."
+)
+
+
+class _Board:
+    def __init__(self, lease: native.Lease, pid: int) -> None:
+        self.lease, self.pid = lease, pid
+        self.counters = memoryview(lease).cast("Q")
+        self._pointers: dict[int, int] = {}
+
+    def pointer(self, index: int, ordinal: int) -> int:
+        if not self._pointers:
+            lib.zl_note_gpu_use(Pool(self.lease.pool).c)
+            _trials.register(self.lease.address, self.lease.nbytes, ordinal)
+            self._pointers[ordinal] = 0
+            _boards[self.lease.address] = self
+        if not self._pointers.get(ordinal):
+            self._pointers[ordinal] = _trials.device_pointer(self.lease.address, ordinal)
+        return self._pointers[ordinal] + 8 * index
+
+    def has_reached(self, index: int, number: int) -> bool:
+        return self.counters[index] & ~_ABANDONED >= number
+
+    def has_lost_sender(self) -> bool:
+        pool = Pool(self.lease.pool)
+        lib.zl_sweep(pool.c, False)
+        return not lib.zl_has_member(pool.c, self.pid)
+
+    def close(self) -> None:
+        _trials.unregister(self.lease.address, next(iter(self._pointers)))
+        del _boards[self.lease.address]
+
+
+class _Wait(NamedTuple):
+    board: _Board
+    counter: int
+    number: int
+    storage: "weakref.ref[torch.UntypedStorage]"
+
+
+class _Use:
+    """Stands for a queued wait. The board must stay pinned until the reaper has let go of this."""
+
+    def __init__(self, board: _Board) -> None:
+        self.board = board
+
+
+_boards: dict[int, _Board] = _reaper.outlive_interpreter({})  # those pinned here, by address
+_uses: "weakref.WeakSet[_Use]" = weakref.WeakSet()
+_own: _Board | None = None
+_sent: dict[Stream, tuple[int, int]] = {}  # the counter's index, and its last number
+_exit_hook: "util.Finalize[None] | None" = None
+_waits: list[_Wait] = []
+_watcher: threading.Thread | None = None
+_unreported: list[str] = []
+
+
+def promise(envelope: Envelope, stream: Stream) -> bytes | None:
+    """A handle that lets a receiver wait for what is queued on `stream`. None if the board has no counter left."""
+    global _own, _exit_hook
+    with addresses.gate:
+        if _own is None:
+            lease = native.allocate(_BOARD_BYTES, lib.ZL_PROGRESS)
+            memoryview(lease)[:] = bytes(_BOARD_BYTES)
+            _own = _Board(lease, os.getpid())
+        # Not atexit, which a child process skips. A starting child forgets the hooks made while it read its arguments.
+        if _exit_hook is None or not _exit_hook.still_active():
+            _exit_hook = util.Finalize(None, _keep_promises, exitpriority=-100)
+        index, number = _sent.get(stream, (len(_sent), 0))
+        if index == len(_own.counters):
+            return None
+        _sent[stream] = index, number + 1
+        _streams.call_on(stream, "cuStreamWriteValue64", _own.pointer(index, stream[0]), number + 1, 0)
+    return envelope.offer(_own.lease, _PROMISE.pack(index, number + 1, _own.pid))
+
+
+def _keep_promises() -> None:
+    with contextlib.suppress(vmm.CudaError):  # with the context lost, receivers find out as after a kill
+        _streams.synchronise(tuple(_sent))
+
+
+def wait(handle: bytes, lease: native.Lease, storage: torch.UntypedStorage, stream: Stream) -> None:
+    """Orders `stream`, or the host, after the promise in `handle`. `lease` is on the promise's board."""
+    index, number, pid = _PROMISE.unpack(handle[-_PROMISE.size :])
+    board = _boards.get(lease.address) or _Board(lease, pid)
+    if board.has_reached(index, number):
+        return
+    gpu = _gpus.usable(stream[0])
+    if gpu is None or not gpu.has_counters or _streams.is_capturing(stream) or board.has_lost_sender():
+        if _gpus.mode() == "vmm":
+            count_fallback(Fallback.cuda_host_wait)
+        _wait_on_host(board, index, number)
+        return
+    with addresses.gate:
+        board = _boards.get(lease.address, board)
+        pointer, use = board.pointer(index, stream[0]), _Use(board)
+        _uses.add(use)
+        _watch(_Wait(board, index, number, weakref.ref(storage)))
+        try:
+            _streams.call_on(stream, "cuStreamWaitValue64", pointer, number, 0)
+        finally:
+            _reaper.keep(use, [stream])
+
+
+def _wait_on_host(board: _Board, index: int, number: int) -> None:
+    pause = 1e-5
+    while not board.has_reached(index, number):
+        # Looked at in this order: a sender that ends well writes the counter first.
+        if board.has_lost_sender() and not board.has_reached(index, number):
+            count(lib.ZL_INTEGRITY_FAILURES)
+            raise HandleError("cannot receive: " + _LOST.format(board.pid))
+        time.sleep(pause := min(2 * pause, 0.002))
+
+
+def _watch(new: _Wait) -> None:
+    global _watcher
+    _waits.append(new)
+    if _watcher is None:
+        # Not the reaper's thread: this one makes no driver call, so a stuck stream cannot stop it.
+        _watcher = threading.Thread(target=_watch_senders, name="zerolink-cuda-senders", daemon=True)
+        _watcher.start()
+
+
+def _watch_senders() -> None:
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        _review_waits()
+
+
+def _review_waits() -> None:
+    seen = _waits[:]
+    lost = {board for board in {waiting.board for waiting in seen} if board.has_lost_sender()}
+    unmet = [waiting for waiting in seen if not waiting.board.has_reached(waiting.counter, waiting.number)]
+    _waits[: len(seen)] = [waiting for waiting in unmet if waiting.board not in lost]
+    for board, index, _, weak in (broken := [waiting for waiting in unmet if waiting.board in lost]):
+        if (storage := weak()) is not None:
+            storage._zerolink_lost_sender = board.pid  # type: ignore[attr-defined]
+        count(lib.ZL_INTEGRITY_FAILURES)
+        _unreported[:] = [_LOST.format(board.pid)]
+        board.counters[index] |= _ABANDONED
+    for pid in {waiting.board.pid for waiting in broken}:
+        with contextlib.suppress(RuntimeWarning):  # made an error by a filter; the next send or receipt raises anyway
+            warnings.warn(_LOST.format(pid), RuntimeWarning, stacklevel=1)
+
+
+def raise_for_losses(storage: torch.UntypedStorage | None = None) -> None:
+    """A stream that was let go after its sender's death has read wrong bytes. That must not pass unnoticed."""
+    if (pid := getattr(storage, "_zerolink_lost_sender", None)) is not None:
+        _unreported.clear()
+        raise HandleError("cannot send: " + _LOST.format(pid))
+    if _unreported:
+        raise HandleError("earlier, " + _unreported.pop())
+
+
+def _close_boards_of_the_dead() -> None:
+    in_use = {use.board for use in _uses}
+    for board in tuple(_boards.values()):
+        if board is not _own and board not in in_use and board.has_lost_sender():
+            board.close()
+
+
+_reaper.chores.append(_close_boards_of_the_dead)

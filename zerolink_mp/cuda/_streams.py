@@ -1,0 +1,139 @@
+"""Streams and events within one process. A stream is the pair of its GPU's ordinal and its handle."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .._tensors import addresses
+from . import _driver, _torch, vmm
+
+Stream = tuple[int, int]
+
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+_CAPTURE_IMPLICIT = 906
+
+_spare_events: defaultdict[int, list[Any]] = defaultdict(list)
+
+
+def current(ordinal: int) -> Stream:
+    return ordinal, _torch.current_stream(ordinal)
+
+
+@functools.cache
+def private(ordinal: int) -> Stream:
+    """A stream that waits for no other, and is never captured."""
+    with _driver.context(ordinal):
+        return ordinal, int(_driver.call("cuStreamCreate", _NON_BLOCKING))
+
+
+def call_on(stream: Stream, name: str, *arguments: Any) -> Any:
+    """For the driver functions whose first argument is a stream."""
+    with _driver.context(stream[0]):
+        return _driver.call(name, stream[1], *arguments)
+
+
+def copy(target: int, source: int, nbytes: int, stream: Stream) -> None:
+    with _driver.context(stream[0]):
+        _driver.call("cuMemcpyAsync", target, source, nbytes, stream[1])
+
+
+def is_capturing(stream: Stream) -> bool:
+    try:
+        return bool(int(call_on(stream, "cuStreamIsCapturing")))
+    except _driver.DriverError as error:
+        if error.code != _CAPTURE_IMPLICIT:
+            raise
+        return True
+
+
+def torch_is_capturing() -> bool:
+    """On any thread. The answer holds while the caller has the gate."""
+    return any(map(is_capturing, tuple(addresses.capture_streams)))
+
+
+def refuse_capture(action: str, streams: Iterable[Stream]) -> None:
+    if any(map(is_capturing, streams)):
+        raise _driver.CudaError(
+            f"Cannot {action} while a CUDA graph is being captured: captured work has not run, and a graph holds no "
+            "lease. The capture is still valid. Do this before it begins or after it ends."
+        )
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Lets this thread make calls that would otherwise invalidate a capture that they have nothing to do with."""
+    mode = _driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = _driver.call("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        yield
+    finally:
+        _driver.call("cuThreadExchangeStreamCaptureMode", previous)
+
+
+def synchronise(streams: Iterable[Stream]) -> None:
+    with relaxed():
+        for stream in streams:
+            call_on(stream, "cuStreamSynchronize")
+
+
+def synchronise_device(ordinal: int) -> bool:
+    """Waits for every stream of a GPU. False, without waiting, if that would invalidate a capture."""
+    with addresses.gate:
+        if torch_is_capturing():
+            return False
+        with _driver.context(ordinal):
+            _driver.call("cuCtxSynchronize")
+        return True
+
+
+def active_ordinals() -> list[int]:
+    """The GPUs on which this process has a context."""
+    return [gpu.ordinal for gpu in vmm.devices() if _driver.call("cuDevicePrimaryCtxGetState", gpu.ordinal)[1]]
+
+
+class Mark:
+    """The end of the work that is queued now: on one stream, or with no handle on all the streams of a GPU."""
+
+    def __init__(self, ordinal: int, handle: int | None) -> None:
+        self._ordinal = ordinal
+        with _driver.context(ordinal):
+            try:
+                self._event = _spare_events[ordinal].pop()
+            except IndexError:
+                self._event = _driver.call("cuEventCreate", _DISABLE_TIMING)
+            if handle is None:
+                _driver.call("cuCtxRecordEvent", _driver.primary_context(ordinal), self._event)
+            else:
+                _driver.call("cuEventRecord", self._event, handle)
+
+    def has_passed(self) -> bool:
+        if self._event is not None:
+            with _driver.context(self._ordinal):
+                if not _driver.is_done("cuEventQuery", self._event):
+                    return False
+            self._recycle()
+        return True
+
+    def synchronise(self) -> None:
+        if self._event is not None:
+            with _driver.context(self._ordinal):
+                _driver.call("cuEventSynchronize", self._event)
+
+    def spend_on(self, stream: Stream) -> None:
+        """Makes `stream` wait. A wait takes the event as it is now, so the event can be recorded again at once."""
+        call_on(stream, "cuStreamWaitEvent", self._event, 0)
+        self._recycle()
+
+    def _recycle(self) -> None:
+        event, self._event = self._event, None
+        _spare_events[self._ordinal].append(event)
+
+
+def join(stream: Stream, others: Iterable[Stream]) -> None:
+    """Makes `stream` wait for the work that is queued on `others`."""
+    for other in others:
+        if other != stream:
+            Mark(*other).spend_on(stream)

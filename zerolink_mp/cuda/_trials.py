@@ -1,0 +1,124 @@
+"""Really trying what a GPU claims to support. Each trial raises `CudaError` with the reason, or leaves nothing behind."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import _driver, _streams, vmm
+
+_PORTABLE_AND_MAPPED = 3
+_PATTERN = bytes(range(256))
+
+
+def register(address: int, nbytes: int, ordinal: int) -> None:
+    """Pins host memory for every GPU."""
+    with _streams.relaxed(), _driver.context(ordinal):
+        _driver.call("cuMemHostRegister", address, nbytes, _PORTABLE_AND_MAPPED)
+
+
+def unregister(address: int, ordinal: int) -> None:
+    with _driver.context(ordinal):
+        _driver.call("cuMemHostUnregister", address)
+
+
+def device_pointer(address: int, ordinal: int) -> int:
+    with _driver.context(ordinal):
+        return int(_driver.call("cuMemHostGetDevicePointer", address, 0))
+
+
+def _require(condition: bool, ordinal: int, lack: str) -> None:
+    if not condition:
+        raise vmm.CudaUnavailableError(f"cuda:{ordinal} ({vmm.device(ordinal).name}) {lack}.")
+
+
+def sharing(ordinal: int) -> None:
+    """Writes through one mapping, and reads in stream order through another that came by way of a descriptor."""
+    gpu = vmm.device(ordinal)
+    _require(gpu.supports_vmm, ordinal, "does not support virtual memory management")
+    _require(gpu.supports_export, ordinal, "cannot export memory as a file descriptor")
+    size_bytes, stream = gpu.round_up(1), _streams.private(ordinal)
+    sent, received = ctypes.create_string_buffer(_PATTERN, len(_PATTERN)), ctypes.create_string_buffer(len(_PATTERN))
+    with (
+        _streams.relaxed(),
+        vmm.create(gpu, size_bytes) as original,
+        original.export() as descriptor,
+        vmm.import_allocation(gpu, descriptor, size_bytes) as imported,
+        vmm.reserve(gpu, 2 * size_bytes) as reservation,
+    ):
+        first, second = reservation.map(original), reservation.map(imported, size_bytes)
+        first.set_access([gpu])
+        second.set_access([gpu])
+        try:
+            _streams.copy(first.address, ctypes.addressof(sent), len(_PATTERN), stream)
+            _streams.copy(ctypes.addressof(received), second.address, len(_PATTERN), stream)
+        finally:
+            _streams.synchronise([stream])
+    _require(received.raw == _PATTERN, ordinal, "gave other bytes through an imported mapping")
+
+
+@contextlib.contextmanager
+def _pinned_page(ordinal: int) -> Iterator[tuple[mmap.mmap, int]]:
+    """From a memfd, as the pool's pages are."""
+    _require(vmm.device(ordinal).supports_host_register, ordinal, "cannot pin existing host memory")
+    with open(os.memfd_create("trial"), "r+b", buffering=0) as file:
+        file.truncate(mmap.PAGESIZE)
+        page = mmap.mmap(file.fileno(), mmap.PAGESIZE)
+    with page, _streams.relaxed():
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        register(address, len(page), ordinal)
+        try:
+            yield page, address
+        finally:
+            unregister(address, ordinal)
+
+
+def counters(ordinal: int) -> None:
+    """Has a stream write a word of shared host memory, and wait for it."""
+    _require(vmm.device(ordinal).supports_stream_memory_ops, ordinal, "has no 64-bit stream memory operations")
+    stream, value = _streams.private(ordinal), 1 << 40
+    with _pinned_page(ordinal) as (page, address):
+        _streams.call_on(stream, "cuStreamWriteValue64", device_pointer(address, ordinal), value, 0)
+        _streams.synchronise([stream])
+        _require(int.from_bytes(page[:8], "little") == value, ordinal, "did not write a counter in shared memory")
+        _streams.call_on(stream, "cuStreamWaitValue64", device_pointer(address, ordinal), value, 0)
+        _streams.synchronise([stream])
+
+
+def pinning(ordinal: int) -> None:
+    """Pins a page, and places the mark on all streams that the release of a pinned block needs."""
+    with _pinned_page(ordinal):
+        _streams.Mark(ordinal, None)
+
+
+class Finding(NamedTuple):
+    subject: str
+    works: bool
+    detail: str
+
+
+def survey() -> list[Finding]:
+    """What works on each visible GPU, and why not. It makes a context on each, and needs no CUDA build of torch."""
+    try:
+        gpus = vmm.devices()
+        version = _driver.call("cuDriverGetVersion")
+    except vmm.CudaError as error:
+        return [Finding("driver", False, str(error))]
+    names = ", ".join(f"cuda:{gpu.ordinal} is {gpu.name}" for gpu in gpus)
+    findings = [Finding("driver", True, f"CUDA {version // 1000}.{version % 1000 // 10}; {names}")]
+    trials = (
+        ("VMM export and import", sharing, "read back through an imported mapping"),
+        ("stream counters", counters, "a stream wrote and waited for a word of shared memory"),
+        ("pinning", pinning, "pinned a page of shared memory"),
+    )
+    for gpu in gpus:
+        for subject, trial, success in trials:
+            try:
+                trial(gpu.ordinal)
+            except (vmm.CudaError, OSError) as error:
+                findings.append(Finding(f"cuda:{gpu.ordinal} {subject}", False, str(error)))
+            else:
+                findings.append(Finding(f"cuda:{gpu.ordinal} {subject}", True, success))
+    return findings
