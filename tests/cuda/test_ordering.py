@@ -1,5 +1,7 @@
-"""Stream order, over a driver that holds work back. Each scenario also runs with its wait taken out, and must go wrong."""
+"""Stream order, over a driver that holds work back. With the waits taken out, the same scenarios must go wrong."""
 
+import multiprocessing
+import os
 import pickle
 import threading
 import warnings
@@ -94,8 +96,6 @@ def test_order_holds_through_a_process_that_only_passes_it_on(asynchronous, star
 
 @on_standins
 def test_a_feeder_thread_waits_for_the_callers_stream(mode):
-    import multiprocessing
-
     queue, storage, side = multiprocessing.Queue(), new(MIB, OLD), Stream()
     standins.hold(side)
     with side:
@@ -224,8 +224,6 @@ def test_a_stream_that_waits_for_a_killed_sender_is_freed_and_the_loss_reported(
 
 
 def send_asynchronously_in_a_moment():
-    import os
-
     os.environ["ZEROLINK_CUDA"] = "vmm"
     kept["x"] = unfinished()
     threading.Timer(0.3, standins.release).start()

@@ -160,8 +160,8 @@ def test_a_stranger_receives_and_later_lets_go_of_the_slab(mode, start_peer, mon
     storage = stranger.call(new, MIB, 8)
     assert (values(storage), mp.stats(0).live_bytes) == ([8], 0)
     kill(stranger.process)
-    for _ in range(2):
-        wait_until(lambda seen=_mappings.on_gpus()[0].used_at: _mappings.on_gpus()[0].used_at != seen)
+    last_use = _mappings.on_gpus()[0].used_at
+    wait_until(lambda: _mappings.on_gpus()[0].used_at > last_use)  # it was found idle, and kept for the storage
     assert values(storage) == [8]
     del storage
     wait_until(lambda: not _mappings.on_gpus())

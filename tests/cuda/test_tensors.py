@@ -8,7 +8,7 @@ import pytest
 import standins
 import torch
 from buffers import wait_for_live_bytes
-from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start
+from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
 
 from zerolink_mp._tensors import torch_compat
 from zerolink_mp.cuda import vmm
@@ -347,8 +347,6 @@ def test_torch_cannot_reuse_what_a_receiver_still_has(mode, start_peer, any_torc
     def slabs_are_gone():
         mp.empty_cache()
         return not mp.stats("cuda").resident_bytes
-
-    from support import wait_until
 
     wait_until(slabs_are_gone)
 

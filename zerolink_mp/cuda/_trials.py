@@ -1,4 +1,4 @@
-"""Really trying what a GPU claims to support. Each trial raises `CudaError` with the reason, or leaves nothing behind."""
+"""Really trying what a GPU claims to support. A trial that fails raises `CudaError` with the reason."""
 
 import contextlib
 import ctypes
