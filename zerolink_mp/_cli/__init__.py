@@ -8,10 +8,11 @@ import argparse
 import signal
 from collections.abc import Sequence
 
-from . import bench, top
+from . import bench, doctor, top
 
 _COMMANDS = {
     "bench": bench,
+    "doctor": doctor,
     "top": top,
 }
 
