@@ -1,0 +1,1 @@
+"""Metrics, the profiler, top, doctor and the log."""
