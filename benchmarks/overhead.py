@@ -8,7 +8,8 @@ changing cores, so the cost is a larger share of it than of any other.
 
 The difference is far smaller than the drift of a machine. So the processes of a round share one core and take short
 turns on it, and each round has new processes, since their layout in memory matters too. A second process on the bare
-build is the control: it shows what this method finds where there is nothing to find.
+build is the control: it shows what this method finds where there is nothing to find. Times are CPU times,
+which leave out other programs' turns; these transfers never sleep.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from rich.table import Column, Table
 ROOT = Path(__file__).parents[1]
 BUDGET = 0.03
 ITEMS = 1024
-TRANSFERS_PER_TURN = 200
+TRANSFERS_PER_TURN = 100
 WORKLOADS = {"new": "New tensor, copied", "pooled": "Pooled tensor, no copy"}
 # For each contestant: the value of ZL_OBSERVED in its build, and whether a profile runs.
 CONTESTANTS = {"bare": (0, False), "control": (0, False), "shipped": (1, False), "profiling": (1, True)}
@@ -87,9 +88,9 @@ def serve(package: Path, observed: int, profiling: bool, orders: Connection) -> 
         orders.send(None)
         while workload := orders.recv():
             turns[workload]()  # the caches are another process's
-            start_ns = time.perf_counter_ns()
+            start_ns = time.thread_time_ns()
             turns[workload]()
-            orders.send((time.perf_counter_ns() - start_ns) / TRANSFERS_PER_TURN)
+            orders.send((time.thread_time_ns() - start_ns) / TRANSFERS_PER_TURN)
 
 
 @contextlib.contextmanager
@@ -157,7 +158,7 @@ def report(rounds: list[dict[tuple[str, str], tuple[float, float]]]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description="What the counters and the idle profiler cost a 4 KiB transfer.")
     parser.add_argument("--rounds", type=int, default=30, help="sets of new processes (default: 30)")
-    parser.add_argument("--turns", type=int, default=40, help="turns of each process in a round (default: 40)")
+    parser.add_argument("--turns", type=int, default=60, help="turns of each process in a round (default: 60)")
     arguments = parser.parse_args()
     if arguments.rounds < 5 or arguments.turns < 1:
         parser.error("an interval needs at least 5 rounds of at least 1 turn")
