@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import threading
-import time
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +16,8 @@ from torch.multiprocessing import reductions as torch_reductions
 from .._memory import home, lib, native
 from .._memory.family import Call
 from .._shared_list import PooledBytes
-from .._sharing import empty, is_pooled
 from .._tensors import placement, rebuild, torch_compat
-from .._tensors.reduce import Envelope
-from . import private
+from . import copies, private
 
 _STATE_DICT_REMEDY = "If it is a module, publish its state_dict()."
 
@@ -69,58 +65,31 @@ def _require_memory(tensor: torch.Tensor) -> None:
             )
 
 
-class _Holder(Envelope):
-    """Gives a new scope a ticket on each block that it is shown."""
-
-    scope: native.Lease
+class _Holder:
+    """A new scope, which comes to own a ticket on each block that is stored through it."""
 
     def __init__(self) -> None:
-        super().__init__(native.allocate(0, lib.ZL_SCOPE))
+        self.scope = native.allocate(0, lib.ZL_SCOPE)
         self.host_blocks: list[int] = []
 
-    def hold_on_host(self, lease: native.Lease) -> bytes:
-        self.host_blocks.append(lease.block)
-        return self.offer(lease, b"")
-
-    def offer(self, lease: native.Lease, extra: bytes) -> bytes:
+    def hold(self, lease: native.Lease, on_host: bool = True) -> bytes:
         lease.offer(b"", self.scope)
-        return lease.name(extra)
+        if on_host:
+            self.host_blocks.append(lease.block)
+        return lease.name(b"")
 
+    def store(self, source: torch.UntypedStorage | PooledBytes) -> Call:
+        """What unpickles as the source's copy: for a host storage, as a lease on it."""
+        if isinstance(source, PooledBytes):
+            lease = source.lease if source.lease.pool == self.scope.pool else PooledBytes.of(source.view).lease
+            return Call(PooledBytes, Call(rebuild.lease, self.hold(lease), lib.ZL_DATA))
+        if source.device.type == "cpu":
+            return Call(rebuild.lease, self.hold(copies.on_host(source)), lib.ZL_DATA)
+        if source.device.type != "cuda":
+            raise copies.no_pool_on(source.device)
+        from ..cuda import _transfer
 
-def _copy_on_host(storage: torch.UntypedStorage) -> native.Lease:
-    """Another thread's first send would free the storage's memory in mid-copy, so take the turn that a send takes."""
-    thread = threading.get_ident()
-    if native.moving.get(storage) == thread:  # a signal handler has interrupted that send, which cannot go on meanwhile
-        return native.copy_of(storage)
-    try:
-        while native.moving.setdefault(storage, thread) != thread:
-            time.sleep(0.001)
-        return native.copy_of(storage)
-    finally:
-        if native.moving.get(storage) == thread:
-            del native.moving[storage]
-
-
-def _copy_on_device(storage: torch.UntypedStorage) -> torch.Tensor:
-    copy = empty(storage.nbytes(), dtype=torch.uint8, device=storage.device) if storage.device.type == "cuda" else None
-    if copy is None or not is_pooled(copy):
-        raise RuntimeError(
-            f"cannot publish a tensor on {storage.device}: zerolink_mp has no pool on that device. "
-            "Publish a copy on the CPU, and let each reader move it."
-        )
-    copy.untyped_storage().copy_(storage)
-    return copy
-
-
-def _store(holder: _Holder, source: torch.UntypedStorage | PooledBytes) -> Call:
-    """What unpickles as a `PooledBytes`, as a lease for a host storage, or as a tensor of bytes for a device's."""
-    if isinstance(source, PooledBytes):
-        lease = source.lease if source.lease.pool == holder.scope.pool else PooledBytes.of(source.view).lease
-        return Call(PooledBytes, Call(rebuild.lease, holder.hold_on_host(lease), lib.ZL_DATA))
-    if source.device.type == "cpu":
-        return Call(rebuild.lease, holder.hold_on_host(_copy_on_host(source)), lib.ZL_DATA)
-    function, arguments = holder.reduce_tensor(_copy_on_device(source))
-    return Call(function, *arguments)
+        return Call(_transfer.rebuild_storage, self.hold(copies.on_gpu(source), on_host=False), None, None)
 
 
 def take(obj: object) -> Snapshot:
@@ -138,12 +107,8 @@ def take(obj: object) -> Snapshot:
     resident_bytes = pool.figures().resident_bytes
     lib.zl_mark_snapshot(pool.c, holder.scope.block)
     try:
-        parts = [_store(holder, source) for source in describer.sources]
-        # A reader must not come to wait for a copy that the publisher's death has cut short.
-        for device in {source.device for source in describer.sources if isinstance(source, torch.UntypedStorage)}:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-        manifest = holder.hold_on_host(PooledBytes.of(pickle.dumps((parts, structure.getvalue()))).lease)
+        parts = [holder.store(source) for source in describer.sources]
+        manifest = holder.hold(PooledBytes.of(pickle.dumps((parts, structure.getvalue()))).lease)
     except BaseException:
         lib.zl_clear_scope(pool.c, holder.scope.block)  # a traceback would keep the copies
         raise
@@ -179,6 +144,4 @@ def load(snapshot: Snapshot, writable: bool) -> Any:
     for number, part in enumerate(parts):
         if isinstance(part, native.Lease):
             parts[number] = next(storages)
-        elif isinstance(part, torch.Tensor):
-            parts[number] = part.untyped_storage()
     return _Assembler(structure, parts).load()
