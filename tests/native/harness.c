@@ -116,12 +116,18 @@ __attribute__((no_sanitize("address", "undefined"))) static bool pattern(void *b
     return !wrong && !memcmp(words, &word, marked.size_bytes % 8);
 }
 
-marked_t new_marked(zl_pool_t *pool, uint64_t size_bytes, uint64_t seed) {
-    marked_t marked = {.seed = seed, .size_bytes = size_bytes};
-    EXPECT_OK(zl_alloc(pool, size_bytes, ZL_DATA, true, &marked.block));
-    EXPECT_EQUAL((uintptr_t)zl_address(pool, marked.block) % 64, 0);
-    pattern(zl_address(pool, marked.block), marked, true);
+marked_t mark(zl_pool_t *pool, uint32_t block, uint64_t seed) {
+    marked_t marked = {block, seed, zl_size_bytes(pool, block)};
+    EXPECT_EQUAL((uintptr_t)zl_address(pool, block) % 64, 0);
+    pattern(zl_address(pool, block), marked, true);
     return marked;
+}
+
+marked_t new_marked(zl_pool_t *pool, uint64_t size_bytes, uint64_t seed) {
+    uint32_t block;
+    EXPECT_OK(zl_alloc(pool, size_bytes, ZL_DATA, true, &block));
+    EXPECT_EQUAL(zl_size_bytes(pool, block), size_bytes);
+    return mark(pool, block, seed);
 }
 
 bool is_intact(zl_pool_t *pool, marked_t marked) {

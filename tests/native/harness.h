@@ -61,6 +61,7 @@ typedef struct marked {
     uint64_t seed, size_bytes;
 } marked_t;
 
+marked_t mark(zl_pool_t *pool, uint32_t block, uint64_t seed);
 marked_t new_marked(zl_pool_t *pool, uint64_t size_bytes, uint64_t seed);
 bool is_intact(zl_pool_t *pool, marked_t marked);
 /* Allocates and overwrites what the allocator would hand out next at this size, so that an early reuse shows. */

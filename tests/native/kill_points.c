@@ -9,7 +9,8 @@
 #include "harness.h"
 #include "internal.h"
 
-enum { SMALL_BYTES = 700, SLOT_BYTES = 16384, LARGE_BYTES = 5 * ZL_PAGE_BYTES + 1, REPAIR_STEPS_SAMPLED = 16 };
+enum { SMALL_BYTES = 700, SLOT_BYTES = 16384, LARGE_BYTES = 5 * ZL_PAGE_BYTES + 1, SLAB_BYTES = 1 << 20 };
+enum { REPAIR_STEPS_SAMPLED = 16 };
 static const uint64_t SIZES[LETTER_PARCELS] = {SMALL_BYTES, SLOT_BYTES, LARGE_BYTES};
 
 /* What the dying leave for the survivor. */
@@ -25,7 +26,8 @@ static zl_pool_t *pool;
 static zl_port_t port;
 static marked_t blocks[LETTER_PARCELS];
 static uint32_t scope;
-static gate_t after_overwrite;
+static gate_t after_overwrite, asleep;
+static pid_t sleeper;
 static bool without_rollback;
 
 static struct {
@@ -160,6 +162,33 @@ static void judge_put(void) {
     EXPECT_EQUAL(zl_queue_unfinished(&port), length);
 }
 
+static void report_sleep(const char *step) {
+    if (strcmp(step, "asleep")) return;
+    on_step = NULL;
+    open_gate(asleep);
+}
+
+/* It asks for no timeout, and the victim may die between publishing and waking it. */
+static void start_sleeper(void) {
+    asleep = new_gate();
+    if (!(sleeper = checked_fork())) {
+        letter_t letter;
+        on_step = report_sleep;
+        for (uint32_t epoch; epoch = zl_queue_epoch(&port, ZL_READABLE), !get_letter(&port, &letter);)
+            zl_queue_wait(&port, ZL_READABLE, epoch, UINT64_MAX);
+        _exit(0);
+    }
+    wait_at_gate(asleep);
+    free_gate(asleep);
+}
+
+static void put_empty_letter(void) { EXPECT_OK(put_letter(&port, 0, 0, NULL, 0)); }
+
+static void judge_sleeper(void) {
+    if (!zl_queue_unfinished(&port)) put_empty_letter();
+    expect_success(sleeper);
+}
+
 static void get_one(void) {
     letter_t letter;
     EXPECT(get_letter(&port, &letter));
@@ -239,6 +268,37 @@ static void trim(void) {
     zl_empty_cache(pool);
 }
 
+/* A pinned slab goes the same way as a GPU's, and its bytes can be read. */
+static void open_slab(void) {
+    uint32_t slab, first;
+    EXPECT_OK(zl_alloc(pool, ZL_SLAB_RECORD_BYTES + SLAB_BYTES, ZL_SLAB, true, &slab));
+    EXPECT_OK(zl_slab_open(pool, slab, ZL_PINNED, SLAB_BYTES, ZL_SLAB_SHARED, SMALL_BYTES, &first));
+    blocks[0] = mark(pool, first, 100);
+    zl_release(pool, slab);
+}
+
+static void use_slab(void) {
+    uint32_t block;
+    EXPECT_OK(zl_slab_alloc(pool, ZL_PINNED, SLAB_BYTES / 4, false, &block));
+    mark(pool, block, 101);
+    zl_release(pool, block);
+}
+
+static void open_empty_slab(void) {
+    open_slab();
+    zl_release(pool, blocks[0].block);
+}
+
+static void retire_slabs(void) { zl_device_trim(pool, ZL_PINNED, true); }
+
+static void judge_slab(void) {
+    EXPECT_EQUAL(zl_device_trim(pool, ZL_PINNED, true), 0);
+    use_slab();
+    EXPECT(is_intact(pool, blocks[0]));
+    zl_release(pool, blocks[0].block);
+    retire_slabs();
+}
+
 typedef struct scenario {
     const char *name;
     void (*setup)(void);   /* in the survivor */
@@ -260,12 +320,16 @@ static const scenario_t SCENARIOS[] = {
     {"fork", NULL, allocate_blocks, fork_and_release, judge_orphan},
     {"forked-child", NULL, allocate_blocks, fork_doomed_child, NULL},
     {"put", NULL, allocate_blocks, put_two, judge_put},
+    {"wake", start_sleeper, NULL, put_empty_letter, judge_sleeper},
     {"get", queue_two, NULL, get_one, judge_get},
     {"unget", queue_two, NULL, get_and_unget, judge_unget},
     {"drop-queue", NULL, queue_two_privately, drop_queue, NULL},
     {"sweep", offer_and_exit, NULL, sweep, claim_offered},
     {"end-grace", offer_and_exit_without_grace, NULL, sweep, judge_all_expired},
     {"trim", NULL, fill_cache, trim, NULL},
+    {"open-slab", NULL, NULL, open_slab, retire_slabs},
+    {"use-slab", open_slab, NULL, use_slab, judge_slab},
+    {"retire-slab", open_empty_slab, NULL, retire_slabs, retire_slabs},
 };
 
 static void call(void (*phase)(void)) {

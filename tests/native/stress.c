@@ -12,6 +12,7 @@
 #include <sys/wait.h>
 
 #include "harness.h"
+#include "stats.h"
 
 enum { PROCESSES = 3, THREADS = 3, SLOTS = 12, MAX_KILLS = 10000, SENDERS = (PROCESSES + MAX_KILLS) * THREADS };
 enum { QUEUE_CAPACITY = 16, OPERATIONS_BETWEEN_KILLS = 300 };
@@ -119,11 +120,21 @@ static void fork_and_drop(worker_t *worker) {
     expect_success(child);
 }
 
+/* A census takes no lock, so it reads the tables while they change. */
+static void take_census(void) {
+    zl_pool_t *glimpse = zl_glimpse(pool);
+    zl_census_t *census = glimpse ? zl_census(glimpse) : NULL;
+    EXPECT(census && census->member_count >= 2); /* this process and the first */
+    zl_free_census(census);
+    zl_free_glimpse(glimpse);
+}
+
 static void keep_house(worker_t *worker) {
-    switch (random_below(&worker->random, 4)) {
+    switch (random_below(&worker->random, 5)) {
     case 0: zl_sweep(pool, 1); break;
     case 1: zl_empty_cache(pool); break;
     case 2: CHANGE_SETTING(pool, cache_limit_bytes, random_below(&worker->random, 32 * MIB)); break;
+    case 3: take_census(); break;
     default: EXPECT_SOUND(pool);
     }
 }

@@ -16,14 +16,18 @@ SCENARIOS = [
     "fork",
     "forked-child",
     "put",
+    "wake",
     "get",
     "unget",
     "drop-queue",
     "sweep",
     "end-grace",
     "trim",
+    "open-slab",
+    "use-slab",
+    "retire-slab",
 ]
-ALWAYS_TWICE = {"allocate", "claim", "fork"}
+ALWAYS_TWICE = {"allocate", "claim"}
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

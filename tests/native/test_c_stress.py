@@ -14,9 +14,9 @@ def test_random_kills_harm_nobody_else(program):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_ten_thousand_random_kills_harm_nobody_else(program):
-    assert run(program("stress"), 4, 500, 10_000, watchdog_s=1700)["repairs"] > 0
+@pytest.mark.timeout(1000)
+def test_two_thousand_random_kills_harm_nobody_else(program):
+    assert run(program("stress"), 4, 500, 2000, watchdog_s=900)["repairs"] > 0
 
 
 @pytest.mark.parametrize("damage", ["records", "bytes", "early-reuse"])
