@@ -38,6 +38,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 _listeners: tuple[Listener, ...] = ()
 _torch_listens = False
+_added: list[tuple[object, str, str]] = []
 _undo: list[Callable[[], None]] = []
 _switching = threading.RLock()
 
@@ -134,8 +135,19 @@ def _switch() -> None:
             _wrap(pickling, "dumps_in", "pickle")
             native.bind(tracer=_begin_phase)
             _undo.append(lambda: native.bind(tracer=None))
+        for target in _added:
+            _wrap(*target)
     while _undo and not wanted:
         _undo.pop()()
+
+
+def add(module: object, phases: dict[str, str]) -> None:
+    """Gives phases to functions of a module that is loaded late, perhaps while a profile runs."""
+    with _switching:
+        for name, phase in phases.items():
+            _added.append((module, name, phase))
+            if _undo:
+                _wrap(module, name, phase)
 
 
 def listen(listener: Listener) -> None:

@@ -4,12 +4,16 @@ import threading
 
 import torch
 
+from .._channels import tracing
 from .._errors import PoolExhaustedError
 from .._memory import lib, native
 from .._memory.statistics import Fallback, count, count_fallback
 from .._tensors import addresses, placement, torch_compat
 from . import _allocator, _gpus, _reaper, _segments, _streams, _torch
 from ._gpus import Gpu
+
+tracing.add(_allocator, {"allocate": "allocate"})
+tracing.add(_streams, {"copy": "copy", "synchronise": "wait", "synchronise_device": "wait"})
 
 
 def _leave_to_torch(reason: Fallback) -> None:

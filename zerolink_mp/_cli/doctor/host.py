@@ -166,7 +166,7 @@ def memory() -> Finding:
     limit, capacity, (room, whose) = mp.stats().limit_bytes, machine.capacity_bytes(), machine.headroom()
     cgroup = f"a cgroup limit of {format_size(capacity)}" if capacity < machine.physical_bytes() else "no cgroup limit"
     state = (
-        f"The machine has {format_size(machine.physical_bytes())} and {cgroup}; {whose} has {format_size(room)} left. "
+        f"There is {format_size(machine.physical_bytes())} of RAM and {cgroup}; {whose} has {format_size(room)} left. "
         f"The pool's limit is {format_size(limit)}."
     )
     nbytes = min(4 * _MIB, limit // 2)  # little, since the container may be near its limit

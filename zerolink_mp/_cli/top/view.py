@@ -116,8 +116,9 @@ def _summary(pool: Document) -> Table:
     grid = Table.grid(Column(style="bold", no_wrap=True, min_width=9), Column(), padding=(0, 1))
     for name, device in pool["devices"].items():
         sizes = [f"{_size(device[f'{key}_bytes'])} {key}" for key in ("live", "resident", "peak", "limit")]
-        pinned = [f"{_size(device['pinned_bytes'])} pinned"] if device["pinned_bytes"] else []
-        grid.add_row(name[:12], ", ".join(sizes + pinned))
+        grid.add_row(name[:12], ", ".join(sizes))
+        if device["pinned_bytes"]:
+            grid.add_row("", f"{_size(device['pinned_bytes'])} pinned")
     grid.add_row(
         "sent",
         f"{_count(pool['tensors_sent_per_second'])} tensors/s, {_size(pool['copied_bytes_per_second'])}/s copied, "
