@@ -1,5 +1,7 @@
 """Host storages in pinned slabs. Only a process that has started CUDA loads `zerolink_mp.cuda` for them."""
 
+from __future__ import annotations
+
 import torch
 
 from .._memory import home, native, slabs

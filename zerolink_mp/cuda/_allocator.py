@@ -1,5 +1,7 @@
 """Blocks on a GPU: from a slab that has room, from a new slab, or after giving empty slabs back."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 

@@ -1,5 +1,7 @@
 """The slabs that this process has mapped or pinned. Each is set up once, and stays so until the slab is retired."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time

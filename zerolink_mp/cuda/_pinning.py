@@ -1,5 +1,7 @@
 """Pinning the host's pinned slabs in this process. Whoever fills them, such as a forked worker, needs no CUDA."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 

@@ -1,5 +1,7 @@
 """Getting CUDA storages into slabs: born there, or moved there in place."""
 
+from __future__ import annotations
+
 import threading
 
 import torch

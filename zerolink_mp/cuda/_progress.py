@@ -8,6 +8,8 @@ A sender that is killed never writes. Survivors then set a high bit, which ends 
 readable beneath it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import struct

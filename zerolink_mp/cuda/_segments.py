@@ -4,6 +4,8 @@ Torch reuses a freed part of a segment at once, and tells nobody. So a tensor th
 block over just its part, and we keep torch's claim on that part until nothing else refers to the window.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools

@@ -1,5 +1,7 @@
 """CUDA storages on their way through a pickle. Pickles name the functions that rebuild them."""
 
+from __future__ import annotations
+
 import ctypes
 import struct
 import zlib
