@@ -157,6 +157,7 @@ void zl_empty_cache(zl_pool_t *pool) {
 
 /* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
+    if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
     zl_lock(pool);
     uint32_t page = pool->blocks[block].run;
     page += pool->pages[page].pages;

@@ -101,7 +101,7 @@ void zl_sweep(zl_pool_t *pool, int force);
 /* pages.c */
 void zl_trim(zl_pool_t *pool);        /* down to the cache limit, if above it */
 void zl_empty_cache(zl_pool_t *pool); /* every free page */
-void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a host block, up to its slab's end */
+void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a block, up to the next huge page */
 
 /* leases.c */
 uint32_t zl_references(zl_pool_t *pool, uint32_t block); /* the processes and tickets that hold it */

@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import random
+import resource
 import signal
 import threading
 import time
@@ -203,6 +204,19 @@ def test_a_search_that_a_takeover_overtakes_is_repeated(name, stranger, monkeypa
     publications[0].close()
 
 
+def test_ctrl_c_in_a_replacement_leaves_the_name_standing(name, monkeypatch):
+    def interrupt(wanted):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    mp.publish(name, version(1))
+    monkeypatch.setattr(records, "_links", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mp.publish(name, version(2))
+    assert current(name) == 2
+    mp.publish(name, None).close()
+
+
 def publish_at_once(name, number, barrier, results):
     _memory.start_new_family()
     for _ in range(10):
@@ -309,6 +323,20 @@ def test_output_to_a_closed_stream_does_not_damage_a_name(name, peer):
     peer.call(publish_version, name, 0)
     peer.call(close_publication)
     assert peer.call(publish_without_stderr, name) == 1
+
+
+def publish_until_refused(name):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20,) * 2)
+    publications = []
+    with pytest.raises(OSError, match=r"cannot publish .*too many open files.*Close publications"):
+        for number in range(100):
+            publications.append(mp.publish(f"{name} {number}", number))
+    publications.pop().close()
+    return mp.attach(f"{name} 3")
+
+
+def test_running_out_of_descriptors_is_explained_and_loses_no_name(name, peer):
+    assert peer.call(publish_until_refused, name) == 3
 
 
 def test_names_are_plain_text(name, stranger):

@@ -254,6 +254,21 @@ def test_publishing_leaves_reserved_memory_warm(name):
         assert mp.stats().resident_bytes == warm
 
 
+class Publishing(torch.utils.data.Dataset):
+    def __init__(self, name):
+        self.name = name
+
+    def __getitem__(self, index):
+        mp.publish(self.name, [filled(index, nbytes) for nbytes in (64, 100 * KIB, 3 * MIB)])
+        return [values_in(tensor) for tensor in mp.attach(self.name)]
+
+
+def test_a_worker_that_allocates_from_pinned_slabs_can_publish(name, fork):
+    mp.configure(pin=True)
+    options = {"sampler": range(3), "num_workers": 1, "multiprocessing_context": fork}
+    assert list(torch.utils.data.DataLoader(Publishing(name), None, **options)) == [[[n]] * 3 for n in range(3)]
+
+
 def test_memory_returns_tensor_by_tensor(name):
     with mp.publish(name, [filled(1), filled(2, 2 * MIB)]):
         first, second = mp.attach(name)

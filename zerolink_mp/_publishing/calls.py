@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import numbers
 import time
 from typing import Any, Self
@@ -67,7 +68,16 @@ def publish(name: str, obj: object) -> Publication:
     atomically, until the returned handle is closed, or until this process ends.
     """
     _check("publish", name)
-    return Publication(names.bind(name, snapshot.take(obj)))
+    try:
+        return Publication(names.bind(name, snapshot.take(obj)))
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            error.errno,
+            f"cannot publish {name!r}: too many open files, and each name takes one. "
+            "Close publications, put more under one name, or raise ulimit -n.",
+        ) from error
 
 
 def attach(name: str, timeout: float | None = None, *, writable: bool = False) -> Any:

@@ -49,11 +49,14 @@ def bind(name: str, snapshot: Snapshot) -> Record:
     handles = snapshot.scope.name(b""), snapshot.scope.offer(b"", anchor), snapshot.manifest
     with _lock:
         record = Record((time.monotonic_ns(), os.getpid()), name, *handles)
+        is_first = name not in _entries
         _install(record, anchor)
     try:
         _end_all_but_newest(name)
     except BaseException:
-        unbind(record)  # the caller gets no handle to do it with
+        # The caller gets no handle to do this with. But a version that has replaced ours stays, or readers have none.
+        if is_first:
+            unbind(record)
         raise
     return record
 

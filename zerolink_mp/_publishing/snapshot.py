@@ -70,12 +70,11 @@ class _Holder:
 
     def __init__(self) -> None:
         self.scope = native.allocate(0, lib.ZL_SCOPE)
-        self.host_blocks: list[int] = []
+        self.blocks: list[int] = []
 
-    def hold(self, lease: native.Lease, on_host: bool = True) -> bytes:
+    def hold(self, lease: native.Lease) -> bytes:
         lease.offer(b"", self.scope)
-        if on_host:
-            self.host_blocks.append(lease.block)
+        self.blocks.append(lease.block)
         return lease.name(b"")
 
     def store(self, source: torch.UntypedStorage | PooledBytes) -> Call:
@@ -89,7 +88,7 @@ class _Holder:
             raise copies.no_pool_on(source.device)
         from ..cuda import _transfer
 
-        return Call(_transfer.rebuild_storage, self.hold(copies.on_gpu(source), on_host=False), None, None)
+        return Call(_transfer.rebuild_storage, self.hold(copies.on_gpu(source)), None, None)
 
 
 def take(obj: object) -> Snapshot:
@@ -113,7 +112,7 @@ def take(obj: object) -> Snapshot:
         lib.zl_clear_scope(pool.c, holder.scope.block)  # a traceback would keep the copies
         raise
     if pool.figures().resident_bytes > resident_bytes:
-        for block in holder.host_blocks:
+        for block in holder.blocks:
             lib.zl_trim_slack(pool.c, block)
     return Snapshot(holder.scope, manifest)
 
