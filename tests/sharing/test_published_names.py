@@ -204,6 +204,30 @@ def test_a_search_that_a_takeover_overtakes_is_repeated(name, stranger, monkeypa
     publications[0].close()
 
 
+def publish_through_interrupts(name):
+    """In a peer, since an interrupt that comes as a descriptor is being returned loses that descriptor."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    delays, interrupts = random.Random(0), 0
+    mp.publish(name, [torch.zeros(1)])
+    for number in range(50):
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                tensors = [torch.full((size,), float(number)) for size in (1, 9000)]
+                interrupts += 1
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 1e-3))
+                mp.publish(name, tensors)
+                interrupts -= 1
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        assert number_of(mp.attach(name)) <= number
+    mp.publish(name, None).close()
+    return interrupts
+
+
+def test_ctrl_c_at_any_moment_leaves_one_whole_version(name, peer):
+    assert peer.call(publish_through_interrupts, name) > 0
+
+
 def test_ctrl_c_in_a_replacement_leaves_the_name_standing(name, monkeypatch):
     def interrupt(wanted):
         monkeypatch.undo()

@@ -63,16 +63,18 @@ def bind(name: str, snapshot: Snapshot) -> Record:
 
 def _install(record: Record, anchor: native.Lease) -> None:
     old = _entries.get(record.name)
-    fd = records.create(record)
-    file = os.fstat(fd)
-    if old is not None and old.is_open():
-        # The old record is not ended: it is out of reach now, but for a reader that opened it while it stood.
-        try:
-            os.dup2(fd, old.fd, inheritable=False)
-        finally:
+    place = old.fd if old is not None and old.is_open() else None
+    fd, kept = records.create(record), False
+    try:
+        # No call returns between this store and the swap, so Ctrl-C cannot part them.
+        _entries[record.name] = _Entry(record, anchor, fd if place is None else place, os.fstat(fd))
+        kept = place is None
+        if place is not None:
+            # The old record need not be ended: only a reader that opened it while it stood can still reach it.
+            os.dup2(fd, place, inheritable=False)
+    finally:
+        if not kept:
             os.close(fd)
-        fd = old.fd
-    _entries[record.name] = _Entry(record, anchor, fd, file)
     if old is not None:
         native.retire(old.record.ticket)
 
@@ -97,6 +99,7 @@ def unbind(record: Record) -> None:
         if not entry.is_open():
             del _entries[record.name]
         elif records.is_standing(entry.fd):
+            records.end(entry.fd)  # an interrupted search may have left another descriptor on it
             del _entries[record.name]
             os.close(entry.fd)
         native.retire(record.ticket)

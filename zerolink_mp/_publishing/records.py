@@ -104,13 +104,16 @@ def _open(path: str, prefix: str) -> int | None:
         fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    file = os.fstat(fd)
-    ours = file.st_uid == os.geteuid() and file.st_mode == stat.S_IFREG | 0o600
-    # The number may have been reused between the look and the open.
-    if ours and os.readlink(f"/proc/self/fd/{fd}").startswith(prefix):
-        return fd
-    os.close(fd)
-    return None
+    believed = False
+    try:
+        file = os.fstat(fd)
+        ours = file.st_uid == os.geteuid() and file.st_mode == stat.S_IFREG | 0o600
+        # The number may have been reused between the look and the open.
+        believed = ours and os.readlink(f"/proc/self/fd/{fd}").startswith(prefix)
+    finally:
+        if not believed:
+            os.close(fd)
+    return fd if believed else None
 
 
 def _read(fd: int, path: str) -> Found | None:
