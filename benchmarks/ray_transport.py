@@ -4,7 +4,7 @@
 
 Each measurement has a Ray cluster of its own, in a network namespace with no way out, and the three ways take turns
 within each round. The clock runs in the driver, from the call on the producer to the consumer's answer. The consumer
-reads a value from every page and checks it. Every tensor is new, so none is sent twice.
+reads a value from every page and checks it.
 """
 
 import argparse
@@ -25,7 +25,8 @@ MIB = 1 << 20
 WAYS = ("default", "zero-copy", "zerolink")
 TARGETS = {"default": 10, "zero-copy": 3}
 WORKLOADS = {
-    "send": "an ordinary tensor, made before the clock starts",
+    "send": "a new ordinary tensor, made before the clock starts",
+    "send again": "a tensor that the producer keeps and has sent before, such as weights, refilled off the clock",
     "make, send": "torch.full() on the clock too",
     "make in pool, send": "the same, but zerolink's producer writes into mp.empty()",
 }
@@ -47,13 +48,17 @@ def start_actors(way: str) -> tuple[Any, Any]:
 
     @ray.remote(num_cpus=1, enable_tensor_transport=bool(options))
     class Actor:
-        def prepare(self, count: int, value: float) -> None:
-            self.ready = [torch.full((count,), value)]
+        def prepare(self, workload: str, count: int, value: float) -> None:
+            self.ready = [
+                self.ready[0].fill_(value) if workload == "send again" and value else torch.full((count,), value)
+            ]
 
         @ray.method(num_returns=1, **options)
         def give(self, workload: str, count: int, value: float) -> torch.Tensor:
             if workload == "send":
                 return self.ready.pop()
+            if workload == "send again":
+                return self.ready[0]
             if workload == "make in pool, send":
                 import zerolink_mp as mp
 
@@ -77,8 +82,8 @@ def median_seconds(producer: Any, consumer: Any, workload: str, size_mib: int, s
     count, times = size_mib * MIB // 4, []
     while len(times) < WARM_UP_CALLS + MIN_CALLS or sum(times[WARM_UP_CALLS:]) < seconds:
         value = float(len(times))
-        if workload == "send":
-            ray.get(producer.prepare.remote(count, value))
+        if workload.startswith("send"):
+            ray.get(producer.prepare.remote(workload, count, value))
         start = time.perf_counter()
         right = ray.get(consumer.take.remote(producer.give.remote(workload, count, value), count, value))
         times.append(time.perf_counter() - start)
@@ -95,7 +100,7 @@ def measure(way: str, sizes: list[int], seconds: float) -> dict[str, float]:
     store_bytes = max(1024, 8 * max(sizes)) * MIB
     ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=store_bytes)
     actors = start_actors(way)
-    workloads = list(WORKLOADS)[: None if way == "zerolink" else 2]
+    workloads = list(WORKLOADS)[: None if way == "zerolink" else -1]
     figures = {f"{size} {name}": median_seconds(*actors, name, size, seconds) for size in sizes for name in workloads}
     if way == "zerolink" and any(ray.get([actor.fallbacks.remote() for actor in actors])):
         raise SystemExit("The transport fell back, so these are not the pool's figures.")

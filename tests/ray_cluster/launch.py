@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
+CUDA_TESTS = HERE.parent / "cuda"
 # A block that is reserved for benchmarking, and never routed.
 ADDRESSES = {"first": "198.18.0.1", "second": "198.18.0.2"}
 SHELL_VARIABLE = "ZEROLINK_TEST_SECOND_MACHINE_FD"
@@ -41,14 +42,16 @@ def bring_up(name, prefix=()):
 
 
 def standin_environment(scratch):
-    sys.path.insert(0, str(HERE.parent / "cuda"))
+    sys.path.insert(0, str(CUDA_TESTS))
     from standins import build
 
     return build.environment(build.build(scratch), scratch, runtime=True)
 
 
 def run_inside(scratch, arguments):
-    search_path = os.pathsep.join(filter(None, [str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(
+        filter(None, [*map(str, (HERE, HERE.parent, CUDA_TESTS)), os.environ.get("PYTHONPATH")])
+    )
     os.environ.update(RAY_TMPDIR=scratch, RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=search_path)
     os.environ.pop("RAY_ADDRESS", None)
     if os.environ.get("ZEROLINK_TEST_CUDA") == "sim":

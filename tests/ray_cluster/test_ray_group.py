@@ -82,6 +82,12 @@ def test_a_broadcast_is_one_copy_on_each_node_until_its_handle_goes(nodes, group
     wait_until(lambda: not any(live_bytes(group).values()))
 
 
+def test_a_broadcast_shared_list_is_one_copy_on_each_node(group):
+    shared = group.broadcast(mp.SharedList(f"{number:1000}" for number in range(1000)))
+    assert group.map(lambda index: int(shared.value[index]), [0, 1, 500, -1]) == [0, 1, 500, 999]
+    assert sorted(nbytes // 1_000_000 for nbytes in live_bytes(group).values()) == [0, 0, 0, 1, 1]
+
+
 def test_a_broadcast_is_a_snapshot_that_keeps_tied_weights(group):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8)).eval()
     model[2].weight = model[0].weight

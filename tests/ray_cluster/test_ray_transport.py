@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 
+import psutil
 import pytest
 import ray
 import torch
@@ -30,8 +31,6 @@ from support import MIB, PATIENCE_S, wait_until
 
 import zerolink_mp as mp
 import zerolink_mp.ray
-
-RAY_VERSION = tuple(map(int, ray.__version__.split(".")[:2]))
 
 
 def is_pattern(tensor, seed=0):
@@ -105,7 +104,7 @@ def test_a_target_buffer_is_filled(receiver):
     assert is_pattern(target)
 
 
-@pytest.mark.skipif(RAY_VERSION < (2, 61), reason="older releases of Ray take such a put only from an actor")
+@pytest.mark.skipif(not hasattr(ray.experimental.rdt.rdt_manager, "RDTSource"), reason="this Ray lets only actors put")
 def test_the_driver_can_put_a_tensor(receiver):
     ref = ray.put(pattern(MIB), _tensor_transport="zerolink")
     assert call(receiver, is_pattern, ref)
@@ -149,6 +148,17 @@ def test_a_lease_lasts_as_long_as_the_reference_or_a_receivers_tensor(sender, ne
     assert call(near, lambda: is_pattern(recall()))
     call(near, forget)
     wait_for_empty_pool(sender)
+
+
+def test_a_large_tensors_old_buffer_goes_while_the_tensor_stays(sender, near):
+    def private_bytes():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    before = call(sender, private_bytes)
+    assert call(near, is_pattern, sender.send.remote(lambda: keep(pattern(16 * MIB))))
+    wait_until(lambda: call(sender, private_bytes) < before + 32 * MIB)
+    assert call(sender, lambda: mp.is_pooled(recall()) and recall()[:1000].equal(pattern(1000)))
 
 
 def test_a_reference_that_nobody_reads_frees_its_block(sender):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 import zlib
 from typing import Any, NamedTuple
@@ -12,9 +11,9 @@ import torch
 from .._errors import HandleError
 from .._memory import ENABLED
 from .._sharing import empty
-from .._tensors import placement
+from .._tensors import placement, torch_compat
 from .._tensors.rebuild import Layout
-from ._contents import bytes_of
+from ._contents import buffer_over, bytes_of
 
 _ALIGNMENT_BYTES = 64
 
@@ -36,14 +35,14 @@ class Copy(NamedTuple):
     def land(self) -> list[torch.Tensor]:
         """New tensors, in this process's pool."""
         storages = [_land(piece) for piece in self.pieces]
-        return [view_of(storages[piece], layout) for piece, layout in self.tensors]
+        return [torch_compat.view_on_device(storages[piece], *layout) for piece, layout in self.tensors]
 
 
 def copy_of(tensors: list[torch.Tensor]) -> Copy:
     """The pieces point at the memory of host tensors: the bytes are read when they are serialised or landed."""
     spans: dict[torch.UntypedStorage, tuple[int, int]] = {}
     for tensor in tensors:
-        start, end = _checked_span(tensor)
+        start, end = placement.checked_span(tensor)
         low, high = spans.get(tensor.untyped_storage(), (start, end))
         spans[tensor.untyped_storage()] = min(low, start) // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES, max(high, end)
     index = {storage: at for at, storage in enumerate(spans)}
@@ -54,7 +53,7 @@ def copy_of(tensors: list[torch.Tensor]) -> Copy:
 
 
 def checksums(tensors: list[torch.Tensor]) -> list[int]:
-    return [zlib.crc32(_read(tensor.untyped_storage(), *_checked_span(tensor))) for tensor in tensors]
+    return [zlib.crc32(_read(tensor.untyped_storage(), *placement.checked_span(tensor))) for tensor in tensors]
 
 
 def layout_of(tensor: torch.Tensor, start_bytes: int = 0) -> Layout:
@@ -62,31 +61,10 @@ def layout_of(tensor: torch.Tensor, start_bytes: int = 0) -> Layout:
     return Layout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
 
-def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
-    blank = torch.empty(0, dtype=layout.dtype, device=storage.device)
-    return blank.set_(storage, layout.offset, layout.shape, layout.strides)
-
-
-def _checked_span(tensor: torch.Tensor) -> tuple[int, int]:
-    start, end = placement.byte_span(tensor)
-    if end > (nbytes := tensor.untyped_storage().nbytes()):
-        raise RuntimeError(
-            f"cannot send a tensor of shape {list(tensor.shape)}: it needs {end} bytes, and its storage has {nbytes}. "
-            "Its storage was shrunk, or it was given as out= to an operation that could not resize it."
-        )
-    return start, end
-
-
-def _buffer_over(host_bytes: torch.Tensor) -> memoryview:
-    array: Any = (ctypes.c_char * host_bytes.numel()).from_address(host_bytes.data_ptr())
-    array.owner = host_bytes
-    return memoryview(array).cast("B")
-
-
 def _read(storage: torch.UntypedStorage, start: int, end: int) -> memoryview:
     if storage.device.type == "cuda":
         torch.cuda.synchronize(storage.device)  # This thread does not know which stream wrote it.
-    return _buffer_over(bytes_of(storage, start, end).cpu())
+    return buffer_over(bytes_of(storage, start, end).cpu())
 
 
 def _uuid(device: torch.device) -> str | None:
@@ -109,7 +87,7 @@ def _land(piece: Piece) -> torch.UntypedStorage:
     on_host = (empty if ENABLED and piece.gpu_uuid is None else torch.empty)(
         len(source), dtype=torch.uint8, device="cpu"
     )
-    _buffer_over(on_host)[:] = source
+    buffer_over(on_host)[:] = source
     if piece.gpu_uuid is None:
         return on_host.untyped_storage()
     return empty(len(source), dtype=torch.uint8, device=_gpu_for(piece.gpu_uuid)).copy_(on_host).untyped_storage()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from ray.actor import ActorHandle
 from ray.cloudpickle import CloudPickler
 from torch.multiprocessing import reductions as torch_reductions
 
+from .._memory import ENABLED, native
+from .._shared_list import PooledBytes, _share
 from .._tensors import rebuild, torch_compat
 from .._tensors.reduce import Reduced
 
@@ -44,7 +47,13 @@ def take_apart(obj: object) -> Contents:
 
 
 def bytes_of(storage: torch.UntypedStorage, start: int, end: int) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (end - start,), (1,))
+    return torch_compat.view_on_device(storage, torch.uint8, start, (end - start,), (1,))
+
+
+def buffer_over(host_bytes: torch.Tensor) -> memoryview:
+    array: Any = (ctypes.c_char * host_bytes.numel()).from_address(host_bytes.data_ptr())
+    array.owner = host_bytes
+    return memoryview(array).cast("B")
 
 
 def _slot(index: int) -> Any:
@@ -59,6 +68,12 @@ def _dress(bare: torch.Tensor, requires_grad: bool, conj: bool, neg: bool) -> to
 
 def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device_type: str) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
+
+
+def _list_bytes(storage: torch.UntypedStorage) -> object:
+    """What a SharedList keeps its items in."""
+    lease = native.lease_of(storage) if ENABLED else None
+    return _share(buffer_over(bytes_of(storage, 0, storage.nbytes()))) if lease is None else PooledBytes(lease)
 
 
 def _sparse(parts: list[torch.Tensor], shape: torch.Size, layout: torch.layout, coalesced: bool) -> torch.Tensor:
@@ -82,6 +97,8 @@ class _Splitter(CloudPickler):  # type: ignore[misc, unused-ignore]
             return torch_reductions.reduce_typed_storage(obj)
         if isinstance(obj, torch.UntypedStorage):
             return torch.Tensor.untyped_storage, (bytes_of(obj, 0, obj.nbytes()),)
+        if type(obj) is PooledBytes:
+            return _list_bytes, (native.storage_over(obj.lease),)
         if isinstance(obj, ray.ObjectRef | ActorHandle):
             self.references.append(obj)
             return _slot, (-len(self.references),)

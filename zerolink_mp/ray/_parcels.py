@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import threading
 from typing import NamedTuple
 
 import ray
@@ -13,12 +14,17 @@ from .._errors import HandleError, IntegrityError, PoolExhaustedError
 from .._memory import ENABLED, home, lib, native
 from .._memory.statistics import Fallback, count, count_fallback
 from .._sharing import empty, is_pooled, share
-from .._tensors import pickling, placement
+from .._tensors import pickling, placement, torch_compat
 from .._tensors.reduce import Envelope
+from ..cuda._driver import CudaError
 from . import _by_value, _neighbours
 from ._contents import Contents, Skeleton, bytes_of
 
 logger = logging.getLogger("zerolink_mp")
+
+# From this size on, malloc unmaps a buffer when it is freed, and that takes as long as copying it did.
+_SLOW_FREE_BYTES = 32 << 20
+_FREE_DELAY_S = 0.01
 
 
 def this_node() -> str:
@@ -70,8 +76,10 @@ def claim(handles: Handles) -> list[torch.Tensor] | None:
         return None
     try:
         tensors: list[torch.Tensor] = pickle.loads(handles.pickled)
-    except (HandleError, PoolExhaustedError, OSError) as error:
-        logger.debug("asking for a copy: %s", error)
+    except (HandleError, PoolExhaustedError, OSError, CudaError) as error:
+        if type(error) is HandleError and not isinstance(error.__cause__, PermissionError):
+            raise  # damage, such as a GPU that has read unfinished data, which a copy would only hide
+        logger.debug("asking for a copy: %s", str(error))  # A log record that kept the error would keep its leases.
         return None
     leases = (native.lease_of(tensor.untyped_storage()) for tensor in tensors)
     _neighbours.keep({lease.pool for lease in leases if lease is not None}, handles.maker_pids)
@@ -95,12 +103,19 @@ class Shipment:
 
     def __init__(self, contents: Contents, verify: bool) -> None:
         self.contents = contents
-        self._checksums = _by_value.checksums(contents.tensors) if verify else None
+        self._verify = verify
+        self._checksums: list[int] | None = None
         self._keeper: _Keeper | None = None
         self._handles: Handles | None = None
 
+    def _parcel(self) -> Parcel:
+        """The first parcel is the send, and fixes the checksums."""
+        if self._verify and self._checksums is None:
+            self._checksums = _by_value.checksums(self.contents.tensors)
+        return Parcel(self.contents.skeleton, self._checksums)
+
     def by_value(self) -> Parcel:
-        return Parcel(self.contents.skeleton, self._checksums, copy=_by_value.copy_of(self.contents.tensors))
+        return self._parcel()._replace(copy=_by_value.copy_of(self.contents.tensors))
 
     def by_handle(self) -> Parcel:
         if not self.contents.tensors:
@@ -110,7 +125,9 @@ class Shipment:
             pickled = bytes(pickling.dumps_in(keeper, pooled))
             maker_pids = _neighbours.makers({lease.pool for lease in keeper.leases})
             self._keeper, self._handles = keeper, Handles(this_node(), pickled, maker_pids)
-        return Parcel(self.contents.skeleton, self._checksums, handles=self._handles)
+            # Later copies read the pool too: it has what the neighbours got, and no other thread can move it.
+            self.contents = self.contents._replace(tensors=pooled)
+        return self._parcel()._replace(handles=self._handles)
 
     def for_node(self, node: str) -> Parcel:
         if node == this_node() and (parcel := self.by_handle()).handles is not None:
@@ -124,7 +141,14 @@ def _move(tensor: torch.Tensor) -> bool:
         return True
     if tensor.is_cuda:
         return is_pooled(share(tensor))
-    return tensor.untyped_storage().resizable() and placement.pool_tensor(tensor) is not None
+    if not tensor.untyped_storage().resizable() or placement.is_aliased_elsewhere(tensor.untyped_storage()):
+        return False
+    if tensor.untyped_storage().nbytes() < _SLOW_FREE_BYTES or torch_compat.swap_data_pointers is None:
+        return placement.pool_tensor(tensor) is not None
+    native.move(tensor.untyped_storage(), True)
+    # The old buffer goes once the message has left, so that the receiver does not wait for that.
+    threading.Timer(_FREE_DELAY_S, vars(tensor.untyped_storage()).pop, ["_zerolink_old_buffer", None]).start()
+    return True
 
 
 def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -137,8 +161,8 @@ def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
                 if (copy := _pooled_copy(storage)) is None:
                     return None
                 copies[storage] = copy
-            tensor = _by_value.view_of(copies[storage], _by_value.layout_of(tensor))
-        pooled.append(tensor)
+            tensor = torch_compat.view_on_device(copies[storage], *_by_value.layout_of(tensor))
+        pooled.append(tensor.detach())
     return pooled
 
 
