@@ -14,10 +14,14 @@ import launch
 import pytest
 
 STORE_BYTES = 300 << 20
+TEST_LIMIT_S = 300  # The first test also waits for the cluster and its actors.
 
 
 def pytest_collection_modifyitems(items):
-    """Losing the second node is the last thing that a run can do."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.timeout(TEST_LIMIT_S))
+    # Losing the second node is the last thing that a run can do.
     items.sort(key=lambda item: item.path.name == "test_ray_lost_node.py")
 
 
@@ -70,9 +74,9 @@ def nodes(offline):
 
 @pytest.fixture(scope="session")
 def actors(nodes):
-    from ray_support import start_actor
+    from ray_support import start_actor, when_ready
 
-    return {"sender": start_actor(nodes[0]), "near": start_actor(nodes[0]), "far": start_actor(nodes[1])}
+    return when_ready({"sender": start_actor(nodes[0]), "near": start_actor(nodes[0]), "far": start_actor(nodes[1])})
 
 
 @pytest.fixture

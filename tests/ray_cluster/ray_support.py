@@ -35,6 +35,11 @@ def start_actor(node, **options):
     return Actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False), **options).remote()
 
 
+def when_ready(actors):
+    ray.get([actor.call.remote(forget) for actor in actors.values()])
+    return actors
+
+
 def call(actor, function, *arguments):
     return ray.get(actor.call.remote(function, *arguments), timeout=PATIENCE_S)
 

@@ -19,6 +19,7 @@ from ray_support import (
     recall,
     start_actor,
     wait_for_empty_pool,
+    when_ready,
 )
 from support import MIB, wait_until
 
@@ -47,12 +48,13 @@ def uuid(device=None):
 
 @pytest.fixture(scope="module")
 def gpu_actors(nodes):
-    return {
+    actors = {
         "sender": seeing("0,1", nodes[0], ZEROLINK_CUDA="vmm"),
         "reversed": seeing("1,0", nodes[0], ZEROLINK_CUDA="vmm"),
         "other gpu": seeing("1", nodes[0]),
         "other node": seeing("0,1", nodes[1]),
     }
+    return when_ready(actors)
 
 
 @pytest.fixture
