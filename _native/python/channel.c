@@ -34,6 +34,7 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
         if (now_ns >= deadline_ns) return 0;
         if (PyErr_CheckSignals()) return -1;
         if (!waiting) waiting = ZL_TRACE_BEGIN("wait");
+        if (zl_hooks.tracer && Py_MakePendingCalls()) return -1; /* an error that the tracer has put off */
         Py_BEGIN_ALLOW_THREADS
         zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
         Py_END_ALLOW_THREADS

@@ -1,6 +1,9 @@
 /* Adding the hand-written calls to the module that cffi made, and what they all share. */
 #include "glue.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 struct zl_hooks zl_hooks;
 struct zl_names zl_names;
 
@@ -28,14 +31,30 @@ int64_t zl_take_integer(PyObject *result) {
     return value;
 }
 
-/* A profiler must not change the outcome of a transfer, so its errors are only reported, and Ctrl-C is put off. */
+static int raise_again(void *error) {
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_DECREF(error);
+    return -1;
+}
+
+/* A profiler must not change the outcome of a transfer. On the main thread its error may be a signal handler's, which
+ * is put off until Python next runs. Elsewhere it is only reported. */
 static void set_tracer_error_aside(void) {
+    PyObject *type, *error, *traceback;
     if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
         PyErr_SetInterrupt();
-    } else {
-        PyErr_WriteUnraisable(NULL);
+        return;
     }
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (syscall(SYS_gettid) == getpid() && !Py_AddPendingCall(raise_again, error)) {
+        Py_DECREF(type);
+        Py_XDECREF(traceback);
+        return;
+    }
+    PyErr_Restore(type, error, traceback);
+    PyErr_WriteUnraisable(NULL);
 }
 
 PyObject *zl_trace_begin(const char *phase) {

@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import queue
 import random
+import signal
 import threading
 import time
 import tracemalloc
@@ -207,6 +208,36 @@ def test_a_failed_transfer_does_not_hide_later_ones():
         put(1)
         get()
     assert counts(p)["pickle"] == 2
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, TimeoutError])
+def test_what_a_signal_handler_raises_inside_the_profiler_is_not_lost(error):
+    def handler(number, frame):
+        fired.append(number)
+        raise error
+
+    put, get = channel("Queue")
+    signal.signal(signal.SIGPROF, handler)
+    with profile():
+        for _ in range(10):
+            fired = []
+            with pytest.raises(error):
+                signal.setitimer(signal.ITIMER_PROF, 0.002)
+                while not fired:
+                    put(1)
+                    get()
+                get(timeout=0.01)
+
+
+def test_an_error_that_was_put_off_ends_a_wait():
+    def interrupted(phase):
+        raise SystemExit
+
+    _, get = channel("Queue")
+    mp._memory.native.bind(tracer=interrupted)
+    with pytest.raises(SystemExit):
+        get()
+    mp._memory.native.bind(tracer=None)
 
 
 def profile_in_child():
