@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._memory import ENABLED, native
+from ._memory import ENABLED, lib, native
+from ._memory.extension import ffi
 from ._tensors import pinned, placement, torch_compat
 
 T = TypeVar("T")
@@ -42,10 +43,7 @@ def _allocate(template: torch.Tensor, device: torch.device, pin_memory: bool = F
 def _share_on_gpu(item: torch.Tensor | torch.UntypedStorage) -> None:
     from .cuda import _placement
 
-    if isinstance(item, torch.Tensor):
-        _placement.pool_tensor(item)
-    else:
-        _placement.pool_storage(item)
+    _placement.pool(item, for_sending=False)
 
 
 def empty(
@@ -109,6 +107,13 @@ def share(obj: T) -> T:
     return obj
 
 
+def _is_in_pool(storage: torch.UntypedStorage) -> bool:
+    """One that was made under ``cuda.use_pool()`` is in a slab before it has a block."""
+    if native.lease_of(storage) is not None:
+        return True
+    return storage.is_cuda and bool(lib.zl_segment_at(storage.data_ptr(), ffi.new("zl_segment_t *")))
+
+
 def is_pooled(t: torch.Tensor | torch.UntypedStorage) -> bool:
     """Whether the memory of a tensor or a storage is in a pool. An empty one has none, and never is."""
     if isinstance(t, torch.UntypedStorage):
@@ -118,4 +123,4 @@ def is_pooled(t: torch.Tensor | torch.UntypedStorage) -> bool:
     else:
         raise TypeError(f"is_pooled() takes a tensor or an untyped storage, not {type(t).__name__}")
     filled = [storage for storage in storages if storage.nbytes()]
-    return ENABLED and bool(filled) and all(native.lease_of(storage) is not None for storage in filled)
+    return ENABLED and bool(filled) and all(map(_is_in_pool, filled))

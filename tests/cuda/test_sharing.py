@@ -76,6 +76,21 @@ def test_memory_comes_back_from_a_killed_receiver(mode, start_peer):
     wait_for_live_bytes(0)
 
 
+def hold_and_exec(fifo):
+    kept["x"] = new(MIB, 1)
+    os.execv("/bin/cat", ["cat", fifo])
+
+
+def test_a_block_waits_until_the_driver_has_stopped_a_dead_members_work(pool, tmp_path):
+    """An exec ends the membership and leaves the process, as the first moments of any death do."""
+    os.mkfifo(fifo := tmp_path / "fifo")
+    child = start(mp.get_context("fork"), hold_and_exec, str(fifo))
+    with open(fifo, "w"):
+        assert mp.stats(0).live_bytes == MIB
+    finish(child)
+    assert mp.stats(0).live_bytes == 0
+
+
 def test_memory_comes_back_from_an_unread_message(mode):
     queue = mp.Queue()
     queue.put(new(MIB, 1))

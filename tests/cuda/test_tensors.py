@@ -11,7 +11,7 @@ from buffers import wait_for_live_bytes
 from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
 
 from zerolink_mp._tensors import torch_compat
-from zerolink_mp.cuda import vmm
+from zerolink_mp.cuda import _streams, vmm
 
 pytestmark = pytest.mark.tiers("sim", "gpu")
 on_sim = pytest.mark.tiers("sim")
@@ -188,8 +188,48 @@ def test_the_old_buffer_outlasts_an_asynchronous_move(asynchronous):
 
 
 @on_sim
-def test_torchs_record_stream_protects_a_moved_tensor(pool):
-    tensor, seen, side = mp.share(counting()), torch.empty(24, device="cuda"), torch.cuda.Stream()
+def test_a_moved_tensor_is_still_safe_on_the_stream_that_allocated_it(mode):
+    seen, side = torch.empty(24, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        tensor = counting()
+    mp.share(tensor)
+    with standins.held(side):
+        with torch.cuda.stream(side):
+            seen.copy_(tensor)
+        del tensor
+        mp.stats()
+        mp.empty(24, device="cuda").copy_(torch.zeros(24))
+    assert seen.tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("writes", [1, 100])
+def test_a_write_from_another_thread_during_the_move_is_not_lost(pool, monkeypatch, writes):
+    mp.share(counting())
+    tensor, made, synchronise = counting(), [], _streams.synchronise
+
+    def write_after_the_copy(streams):
+        synchronise(streams)
+        if len(made) < writes:
+            made.append(len(made))
+            tensor.copy_(torch.full((24,), float(made[-1])))
+
+    monkeypatch.setattr(_streams, "synchronise", write_after_the_copy)
+    mp.share(tensor)
+    assert (tensor.tolist(), fallbacks()) == ([made[-1]] * 24, {} if writes == 1 else {"cuda_being_written": 1})
+    wait_for_live_bytes(96 if writes == 1 else 0)
+
+
+@on_sim
+def test_an_old_driver_moves_nothing_and_still_allocates(pool):
+    standins.fail("cuCtxRecordEvent", 801)
+    with pytest.warns(RuntimeWarning, match="that torch allocated.*cuCtxRecordEvent"):
+        assert not mp.is_pooled(mp.share(counting()))
+    assert mp.is_pooled(send_to_self(mp.empty(4, device="cuda")))
+
+
+@on_sim
+def test_torchs_record_stream_protects_a_pooled_tensor(pool):
+    tensor, seen, side = mp.empty(24, device="cuda"), torch.empty(24, device="cuda"), torch.cuda.Stream()
     with standins.held(side):
         with torch.cuda.stream(side):
             seen.copy_(tensor)
@@ -328,6 +368,7 @@ def test_use_pool_sends_with_no_copy(mode, start_peer, any_torch):
     with mp.cuda.use_pool(), mp.cuda.use_pool():
         neighbour, tensor = counting(), counting()
     address = tensor.data_ptr()
+    assert (mp.is_pooled(tensor), mp.is_pooled(counting())) == (True, False)
     peer.call(keep, x=tensor[2:])
     peer.call(overwrite, "x", 0)
     assert (tensor.data_ptr(), tensor.tolist(), neighbour.tolist()) == (address, [0, 1] + [0] * 22, list(range(24)))

@@ -20,7 +20,7 @@ SLAB_BYTES = 64 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _KEY_PREFIX = "slab/"
 
-_lockers: dict[int, Locker] = {}
+_lockers: dict[tuple[int, int], Locker] = {}
 
 settle: Callable[[], None] | None = None
 """Once this process uses CUDA: releases the dropped blocks whose GPU work is done, and lets go of retired slabs."""
@@ -119,19 +119,19 @@ def refusal_of_records(pool: Pool, status: int) -> Exception:
 
 def locker(pool: Pool) -> Locker:
     """Where the descriptors of a pool's GPU slabs are kept."""
-    if pool.id not in _lockers:
+    if (fd := pool.descriptor()) is None:
+        raise error_for(lib.ZL_SYSTEM, pool.address, errno.EBADF)
+    if (pool.id, fd) not in _lockers:
         from .._locker import Locker
 
-        if (fd := pool.descriptor()) is None:
-            raise error_for(lib.ZL_SYSTEM, pool.address, errno.EBADF)
-        _lockers.setdefault(pool.id, Locker(f"{pool.id:016x}", fd))
-    return _lockers[pool.id]
+        _lockers.setdefault((pool.id, fd), Locker(f"{pool.id:016x}", fd))
+    return _lockers[pool.id, fd]
 
 
 def close_locker(pool: Pool) -> None:
     """For a pool that this process is about to leave."""
-    if found := _lockers.pop(pool.id, None):
-        found.close()
+    for key in [key for key in _lockers if key[0] == pool.id]:
+        _lockers.pop(key).close()
 
 
 def key_of(slab: native.Lease) -> str:

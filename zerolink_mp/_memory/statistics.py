@@ -26,6 +26,7 @@ class Fallback(enum.Enum):
     cuda_host_wait = "the host waited for a CUDA tensor, because its stream could not be made to"
     cuda_not_pinned = "a pinned slab could not be pinned in this process, so torch copies its tensors"
     cuda_through_host = "a tensor moved between GPUs through pinned memory, because they have no peer access"
+    cuda_being_written = "a CUDA storage went torch's own way, because another thread kept writing to it"
     ray_carried = "tensors came through Ray's object store, because their sender's pool was out of reach"
     ray_copied = "a storage that could not be moved was copied into the pool for Ray"
 

@@ -52,6 +52,11 @@ def view_on_device(
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Counts the in-place operations on a tensor and its views."""
+    return int(tensor._version)
+
+
 def current_cuda_stream(ordinal: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(ordinal))
 

@@ -16,6 +16,8 @@ from ._gpus import Gpu
 
 # A retired slab's memory is free only once every process has unmapped it, which each does a few times a second.
 _UNMAP_PATIENCE_SECONDS = 2.0
+# And a block that another process has just dropped is free only once that process has seen its streams pass.
+_RELEASE_PATIENCE_SECONDS = 0.1
 
 
 def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.Lease | int:
@@ -55,7 +57,7 @@ def _grow(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Le
     return result
 
 
-def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Lease | int:
+def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int, patient: bool) -> native.Lease | int:
     """Empty slabs that are each too small go back to the driver, which makes one range of them. No live block moves."""
     pool = home()
     arguments.settle()
@@ -64,26 +66,27 @@ def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int
     if (result := _grow(gpu, plans, first_bytes)) not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY):
         return result
     _reaper.drain(with_chores=True, wait=True)
-    if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, True), int):
-        return lease
-    retired_bytes = slabs.trim(pool, gpu.number, everything=True)
-    deadline = time.monotonic() + (_UNMAP_PATIENCE_SECONDS if retired_bytes else 0)
-    with addresses.gate:
-        if result == lib.ZL_NO_MEMORY and not _streams.torch_is_capturing():
-            torch.cuda.empty_cache()
+    deadline = time.monotonic() + (_RELEASE_PATIENCE_SECONDS if patient else 0)
     while True:
+        if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, True), int):
+            return lease
+        if slabs.trim(pool, gpu.number, everything=True):
+            deadline = time.monotonic() + _UNMAP_PATIENCE_SECONDS
         _reaper.settle()
+        with addresses.gate:
+            if result == lib.ZL_NO_MEMORY and not _streams.torch_is_capturing():
+                torch.cuda.empty_cache()
         result = _grow(gpu, plans, first_bytes)
-        if result != lib.ZL_NO_MEMORY or time.monotonic() > deadline:
+        if result not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY) or time.monotonic() > deadline:
             return result
         time.sleep(0.02)
 
 
-def allocate(gpu: Gpu, nbytes: int) -> native.Lease:
-    """The lease has its address."""
+def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
+    """The lease has its address. A caller that has another way need not be `patient`."""
     lease = native.slab_allocate(gpu.number, nbytes, False)
     if isinstance(lease, int):
-        lease = _grow_or_defragment(gpu, slabs.plans(nbytes, gpu.properties.granularity_bytes), nbytes)
+        lease = _grow_or_defragment(gpu, slabs.plans(nbytes, gpu.properties.granularity_bytes), nbytes, patient)
     if isinstance(lease, int):
         raise _refusal(gpu, nbytes, lease)
     _mappings.locate(lease)
@@ -101,7 +104,7 @@ def reserve(ordinal: int, nbytes: int) -> None:
         wanted_bytes = before.resident_bytes + size_bytes
         slabs.change_limits(pool, gpu.number, reserved_bytes=max(before.reserved_bytes, wanted_bytes))
         try:
-            if result := _grow_or_defragment(gpu, [(size_bytes, lib.ZL_SLAB_SHARED)], 0):
+            if result := _grow_or_defragment(gpu, [(size_bytes, lib.ZL_SLAB_SHARED)], 0, patient=True):
                 assert isinstance(result, int)
                 raise _refusal(gpu, nbytes, result)
         except BaseException:

@@ -69,6 +69,17 @@ def _try(ordinal: int, pool_address: int) -> Gpu | None:
     return Gpu(vmm.device(ordinal), number_of(ordinal), mode() == "vmm" and _has_counters(ordinal))
 
 
+@functools.cache
+def can_adopt(ordinal: int) -> bool:
+    """Whether torch's storages can be moved into slabs. The caller has the gate, and no capture is under way."""
+    try:
+        _trials.marking_every_stream(ordinal)
+    except vmm.CudaError as error:
+        warn_once("leaves the CUDA tensors that torch allocated to torch's own sharing", error)
+        return False
+    return True
+
+
 def usable(ordinal: int) -> Gpu | None:
     """None if new tensors on this GPU are torch's business."""
     if mode() == "torch" or _driver.forked():

@@ -8,7 +8,7 @@ from .._memory import ENABLED, home, native, slabs
 from .._memory.statistics import Fallback, count_fallback
 from .._sharing import empty, empty_like
 from .._tensors import addresses
-from . import _driver, _gpus, _mappings, _pinning, _streams, _torch, vmm
+from . import _gpus, _mappings, _pinning, _streams, _torch, vmm
 
 Device = torch.device | str | int
 
@@ -18,9 +18,7 @@ def copy_between(target: int, to: int, source: int, origin: int, nbytes: int, di
     sending, receiving = _streams.current(origin), _streams.current(to)
     if direct:
         _streams.join(sending, [receiving])
-        contexts = _driver.primary_context(to), _driver.primary_context(origin)
-        with _driver.context(origin):
-            _driver.call("cuMemcpyPeerAsync", target, contexts[0], source, contexts[1], nbytes, sending[1])
+        _streams.copy_to_peer(target, to, source, nbytes, sending)
         _streams.join(receiving, [sending])
         return
     count_fallback(Fallback.cuda_through_host)
@@ -91,7 +89,7 @@ class DeviceGroup:
         if source.stride() != target.stride():
             source = torch.empty_like(source).copy_(source)
         if (held := native.lease_of(source.untyped_storage())) is not None:
-            _streams.join(_streams.current(origin), tuple(held.streams))
+            _streams.join(_streams.current(origin), _streams.named(held.streams))
             held.streams.add(_streams.current(origin))
         with addresses.gate:
             direct = _mappings.locate(lease).grant(origin)

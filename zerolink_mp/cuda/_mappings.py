@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,6 +46,9 @@ def add(mapped: Mapped) -> Mapped:
     lib.zl_note_gpu_use(Pool(mapped.slab.pool).c)
     _reaper.start()
     _mapped[mapped.slab.pool, mapped.slab.block] = mapped
+    # Our copy of the descriptor serves only to refill a killed locker, which is not worth running out of them.
+    if mapped.ordinal >= 0 and len(_mapped) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+        slabs.locker(Pool(mapped.slab.pool)).forget(slabs.key_of(mapped.slab))
     return mapped
 
 

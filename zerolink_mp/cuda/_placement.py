@@ -17,6 +17,8 @@ from ._gpus import Gpu
 tracing.add(_allocator, {"allocate": "allocate"})
 tracing.add(_streams, {"copy": "copy", "synchronise": "wait", "synchronise_device": "wait"})
 
+_COPY_ATTEMPTS = 3
+
 
 def _leave_to_torch(reason: Fallback) -> None:
     count_fallback(Fallback.device if _gpus.mode() == "torch" else reason)
@@ -29,7 +31,7 @@ def new_storage(ordinal: int, nbytes: int) -> torch.UntypedStorage | None:
         return None
     stream = _streams.current(ordinal)
     _streams.refuse_capture("allocate in the pool", [stream])
-    _reaper.drain()
+    _reaper.try_to_drain()
     lease = _allocator.allocate(gpu, nbytes)
     lease.streams.add(stream)
     return native.storage_over(lease)
@@ -41,58 +43,88 @@ def is_pickling_for_another_thread() -> bool:
     return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks")
 
 
-def _move(gpu: Gpu, storage: torch.UntypedStorage, only_user: torch.Tensor | None) -> native.Lease:
-    ordinal, nbytes = gpu.properties.ordinal, storage.nbytes()
-    stream, lease = _streams.current(ordinal), _allocator.allocate(gpu, nbytes)
-    lease.streams.update((stream, *_torch.declared_streams(storage)))
-    # Made before any work is queued, since it is a storage's end that waits for such work.
-    other = native.donor_for(storage, lease) if only_user is None else native.storage_over(lease)
-    waits = not gpu.has_counters or is_pickling_for_another_thread()
-    if waits:
-        _streams.synchronise_device(ordinal)  # a write that came late, from any stream, would go to the old memory
-    _streams.join(stream, tuple(lease.streams))
-    _streams.copy(lease.address, storage.data_ptr(), nbytes, stream)
-    if waits:
+def _version(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else torch_compat.version(tensor)
+
+
+def _copy_and_wait(lease: native.Lease, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> bool:
+    """A write that came late, from any stream, would go to the old memory. False if another thread keeps writing."""
+    stream = _streams.current(lease.ordinal)
+    for _ in range(_COPY_ATTEMPTS):
+        version = _version(tensor)
+        _streams.synchronise_device(lease.ordinal)
+        _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
         _streams.synchronise([stream])
-    else:
-        _reaper.keep(other if only_user is None else storage, [stream])
-    if only_user is not None:
-        offset = int(only_user.storage_offset())
-        torch_compat.repoint(only_user, other, offset, only_user.shape, only_user.stride())
-    else:
-        assert torch_compat.swap_data_pointers is not None
-        torch_compat.swap_data_pointers(storage, other)
-    count(lib.ZL_BYTES_COPIED, nbytes)
+        if _version(tensor) == version:
+            return True
+    return False
+
+
+def _queue_copy(lease: native.Lease, storage: torch.UntypedStorage, old_buffer: torch.UntypedStorage) -> None:
+    stream, declared = _streams.current(lease.ordinal), _streams.named(lease.streams)
+    _streams.join(stream, declared)
+    _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
+    _reaper.keep(old_buffer, [stream])
+    for other in declared:
+        _streams.join(other, [stream])
+
+
+def _move(gpu: Gpu, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> native.Lease | None:
+    """Without the swap, `tensor` must be the storage's only user."""
+    ordinal, swap = gpu.properties.ordinal, torch_compat.swap_data_pointers
+    lease = _allocator.allocate(gpu, storage.nbytes(), patient=False)
+    # Torch protected the stream that allocated the storage and those recorded since, and tells us none of them.
+    lease.streams.update((_streams.current(ordinal), (ordinal, _streams.EVERY), *_torch.declared_streams(storage)))
+    try:
+        # Made before any work is queued, since it is a storage's end that waits for such work.
+        other = native.storage_over(lease) if swap is None else native.donor_for(storage, lease)
+        if gpu.has_counters and not is_pickling_for_another_thread():
+            _queue_copy(lease, storage, old_buffer=storage if swap is None else other)
+        elif not _copy_and_wait(lease, storage, tensor):
+            return None
+        if swap is not None:
+            swap(storage, other)
+        elif tensor is not None:
+            torch_compat.repoint(tensor, other, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+    finally:
+        if native.lease_of(storage) is None:
+            vars(storage).pop("_zerolink_lease", None)
+    count(lib.ZL_BYTES_COPIED, lease.nbytes)
     return lease
 
 
-def pool_storage(storage: torch.UntypedStorage, only_user: torch.Tensor | None = None) -> native.Lease | None:
+def _place(storage: torch.UntypedStorage, tensor: torch.Tensor | None, only_user: bool) -> native.Lease | Fallback:
+    if (lease := native.lease_of(storage)) is not None:
+        return lease
+    if (gpu := _gpus.usable(ordinal := storage.device.index)) is None:
+        return Fallback.cuda_unavailable
+    _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
+    if (lease := _segments.window_on(storage, ordinal)) is not None:
+        return lease
+    if addresses.may_be_kept(storage):
+        return Fallback.cuda_address_kept
+    if torch_compat.swap_data_pointers is None and not only_user:
+        return Fallback.unmovable
+    if not _gpus.can_adopt(ordinal):
+        return Fallback.cuda_unavailable
+    try:
+        return _move(gpu, storage, tensor) or Fallback.cuda_being_written
+    except PoolExhaustedError:
+        return Fallback.cuda_no_room
+
+
+def pool(item: torch.Tensor | torch.UntypedStorage, for_sending: bool = True) -> native.Lease | None:
     """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way."""
     with addresses.gate:
-        if (lease := native.lease_of(storage)) is not None:
-            return lease
-        ordinal = storage.device.index
-        if (gpu := _gpus.usable(ordinal)) is None:
-            reason = Fallback.cuda_unavailable
+        if isinstance(item, torch.Tensor):
+            # Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another.
+            only_user = torch_compat.swap_data_pointers is None and placement.is_only_user(item)
+            result = _place(item.untyped_storage(), item, only_user)
         else:
-            _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
-            if (lease := _segments.window_on(storage, ordinal)) is not None:
-                return lease
-            if addresses.may_be_kept(storage):
-                reason = Fallback.cuda_address_kept
-            elif torch_compat.swap_data_pointers is None and only_user is None:
-                reason = Fallback.unmovable
-            else:
-                try:
-                    return _move(gpu, storage, only_user)
-                except PoolExhaustedError:
-                    reason = Fallback.cuda_no_room
-        _leave_to_torch(reason)
-        return None
-
-
-def pool_tensor(tensor: torch.Tensor) -> native.Lease | None:
-    """As `pool_storage`. Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another."""
-    with addresses.gate:
-        repoint = torch_compat.swap_data_pointers is None and placement.is_only_user(tensor)
-        return pool_storage(tensor.untyped_storage(), tensor if repoint else None)
+            result = _place(item, None, False)
+        if not isinstance(result, Fallback):
+            return result
+        if for_sending:  # before another thread can move it from under torch
+            addresses.keep_in_place(item.untyped_storage() if isinstance(item, torch.Tensor) else item)
+    _leave_to_torch(result)
+    return None

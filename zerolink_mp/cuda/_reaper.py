@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .._locker import LockerError
 from .._memory import native, slabs
 from .._tensors import addresses
 from . import _driver, _streams, _torch
@@ -49,6 +50,7 @@ _jobs: list[_Job] = outlive_interpreter([])
 _bell: int | None = None
 _draining = False
 _stopped = False
+_warned = False
 
 
 def start() -> None:
@@ -94,9 +96,22 @@ def drain(*, with_chores: bool = False, wait: bool = False) -> None:
             _draining = False
 
 
+def try_to_drain(with_chores: bool = False) -> bool:
+    """A failure keeps every block, and is no reason for an unrelated call to fail."""
+    global _warned
+    try:
+        drain(with_chores=with_chores)
+    except (_driver.CudaError, LockerError, OSError) as error:
+        if not _warned:
+            _warned = True
+            warnings.warn(f"zerolink_mp cannot release GPU memory for now: {error}", RuntimeWarning, stacklevel=1)
+        return False
+    return True
+
+
 def settle() -> None:
     if not _driver.forked():
-        drain(with_chores=True)
+        try_to_drain(with_chores=True)
 
 
 # Each step adds to the next list before it takes from the last, so Ctrl-C between them releases nothing early.
@@ -107,10 +122,10 @@ def _queue_dropped() -> None:
     del _dropped[: len(taken)]
 
 
-def _mark(ordinal: int, handle: int | None) -> Mark | None:
+def _mark(ordinal: int, handle: int) -> Mark | None:
     """None during another library's capture, which would swallow the event. One may begin as we record."""
-    if handle is None:
-        return Mark(ordinal, None)
+    if handle == _streams.EVERY:
+        return Mark(ordinal, handle)
     if _streams.is_capturing((ordinal, handle)):
         return None
     mark = Mark(ordinal, handle)
@@ -118,11 +133,9 @@ def _mark(ordinal: int, handle: int | None) -> Mark | None:
 
 
 def _place_marks() -> None:
-    placed: dict[tuple[int, int | None], Mark | None] = {}
+    placed: dict[Stream, Mark | None] = {}
     for job in [job for job in _jobs if job.marks is None]:
-        places: Iterable[tuple[int, int | None]] = (
-            [(ordinal, None) for ordinal in _streams.active_ordinals()] if job.streams is None else job.streams
-        )
+        places = job.streams or [(ordinal, _streams.EVERY) for ordinal in _streams.active_ordinals()]
         placed.update({place: _mark(*place) for place in places if place not in placed})
         marks = [placed[place] for place in places]
         if None not in marks:
@@ -139,7 +152,7 @@ def _release_idle(wait: bool) -> None:
 
 
 def _run(bell: int) -> None:
-    poller, chores_due, warned = select.poll(), 0.0, False
+    poller, chores_due = select.poll(), 0.0
     poller.register(bell, select.POLLIN)
     while not _stopped:
         time.sleep(_BUSY_SECONDS)  # lets drops gather, so that one event serves many
@@ -147,12 +160,7 @@ def _run(bell: int) -> None:
             os.eventfd_read(bell)
         if with_chores := time.monotonic() >= chores_due:
             chores_due = time.monotonic() + _CHORE_SECONDS
-        try:
-            drain(with_chores=with_chores)
-        except (RuntimeError, OSError) as error:
-            if not warned:
-                warned = True
-                warnings.warn(f"zerolink_mp cannot release GPU memory for now: {error}", RuntimeWarning, stacklevel=1)
+        if not try_to_drain(with_chores):
             time.sleep(_CHORE_SECONDS)
 
 

@@ -120,7 +120,7 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
         return None
     # Left to the reaper alone, a fast loop would make torch ask for ever more segments.
     if (_sends_until_review := _sends_until_review - 1) < 0:
-        _reaper.drain()
+        _reaper.try_to_drain()
         _end_loans()
     mapped = _export(segment, ordinal)
     window = native.slab_window(mapped.slab, storage.data_ptr() - segment.address, storage.nbytes())

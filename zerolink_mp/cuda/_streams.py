@@ -11,6 +11,10 @@ from . import _driver, _torch, vmm
 
 Stream = tuple[int, int]
 
+EVERY = -1
+"""In place of a handle: all the streams of the GPU. Only a `Mark` takes it."""
+
+_LEGACY = 1  # what torch means by 0, which a variable can make the bindings read as the thread's own stream
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _CAPTURE_IMPLICIT = 906
@@ -32,12 +36,23 @@ def private(ordinal: int) -> Stream:
 def call_on(stream: Stream, name: str, *arguments: Any) -> Any:
     """For the driver functions whose first argument is a stream."""
     with _driver.context(stream[0]):
-        return _driver.call(name, stream[1], *arguments)
+        return _driver.call(name, stream[1] or _LEGACY, *arguments)
 
 
 def copy(target: int, source: int, nbytes: int, stream: Stream) -> None:
     with _driver.context(stream[0]):
-        _driver.call("cuMemcpyAsync", target, source, nbytes, stream[1])
+        _driver.call("cuMemcpyAsync", target, source, nbytes, stream[1] or _LEGACY)
+
+
+def copy_to_peer(target: int, to: int, source: int, nbytes: int, stream: Stream) -> None:
+    """`stream` is on the source's GPU."""
+    there, here = _driver.primary_context(to), _driver.primary_context(stream[0])
+    with _driver.context(stream[0]):
+        _driver.call("cuMemcpyPeerAsync", target, there, source, here, nbytes, stream[1] or _LEGACY)
+
+
+def named(streams: Iterable[Stream]) -> set[Stream]:
+    return {stream for stream in tuple(streams) if stream[1] != EVERY}
 
 
 def is_capturing(stream: Stream) -> bool:
@@ -95,19 +110,19 @@ def active_ordinals() -> list[int]:
 
 
 class Mark:
-    """The end of the work that is queued now: on one stream, or with no handle on all the streams of a GPU."""
+    """The end of the work that is queued now: on one stream, or on all the streams of a GPU."""
 
-    def __init__(self, ordinal: int, handle: int | None) -> None:
+    def __init__(self, ordinal: int, handle: int) -> None:
         self._ordinal = ordinal
         with _driver.context(ordinal):
             try:
                 self._event = _spare_events[ordinal].pop()
             except IndexError:
                 self._event = _driver.call("cuEventCreate", _DISABLE_TIMING)
-            if handle is None:
+            if handle == EVERY:
                 _driver.call("cuCtxRecordEvent", _driver.primary_context(ordinal), self._event)
             else:
-                _driver.call("cuEventRecord", self._event, handle)
+                _driver.call("cuEventRecord", self._event, handle or _LEGACY)
 
     def has_passed(self) -> bool:
         if self._event is not None:

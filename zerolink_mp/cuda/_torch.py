@@ -14,9 +14,13 @@ from ._driver import CudaUnavailableError
 DLPACK_DEVICE_TYPE = 2
 
 
-def initialise() -> None:
+def require_cuda_build() -> None:
     if torch.version.hip or not torch.backends.cuda.is_built():
         raise CudaUnavailableError(f"torch {torch.__version__} was not built for CUDA. Install a CUDA build of it.")
+
+
+def initialise() -> None:
+    require_cuda_build()
     try:
         torch.cuda.init()
     except RuntimeError as error:

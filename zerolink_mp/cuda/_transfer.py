@@ -38,7 +38,7 @@ def _seal(lease: native.Lease, start: int, end: int) -> bytes:
 def _order_before_receipt(envelope: Envelope, lease: native.Lease, on_host: bool) -> bytes | None:
     """Waits for the block's work, or returns a promise that the receiver can wait for."""
     gpu, stream = _gpus.usable(lease.ordinal), _streams.current(lease.ordinal)
-    streams = {stream, *lease.streams}
+    streams = {stream, *_streams.named(lease.streams)}
     _streams.refuse_capture("send a CUDA tensor", streams)
     lease.streams.add(stream)
     if _placement.is_pickling_for_another_thread():
@@ -62,7 +62,7 @@ def _reduce(
     handle = envelope.offer(lease, b"")
     count(lib.ZL_TENSORS_SENT)
     count(lib.ZL_BYTES_NOT_COPIED, 0 if copied else span[1] - span[0])
-    _reaper.drain()
+    _reaper.try_to_drain()
     return rebuild_storage, (handle, promise, _seal(lease, *span) if verify else None)
 
 
@@ -70,7 +70,7 @@ def reduce_storage(envelope: Envelope, storage: torch.UntypedStorage) -> Reduced
     if not storage.nbytes():
         return _empty_storage, (storage.device,)
     address = storage.data_ptr()
-    if (lease := _placement.pool_storage(storage)) is None:
+    if (lease := _placement.pool(storage)) is None:
         # Torch sends only tensors. The tensor is reduced here and now, or it would come back to us.
         whole = torch_compat.view_on_device(storage, torch.uint8, 0, [storage.nbytes()], [1])
         function, arguments = torch.multiprocessing.reductions.reduce_tensor(whole)
@@ -86,7 +86,7 @@ def reduce_tensor(envelope: Envelope, tensor: torch.Tensor) -> Reduced | None:
     if tensor.layout != torch.strided:
         return _reduce_sparse(tensor)
     span, address = placement.checked_span(tensor), tensor.untyped_storage().data_ptr()
-    if not tensor.untyped_storage().nbytes() or (lease := _placement.pool_tensor(tensor)) is None:
+    if not tensor.untyped_storage().nbytes() or (lease := _placement.pool(tensor)) is None:
         return None
     torch.utils.hooks.warn_if_has_hooks(tensor)
     function, arguments = _reduce(envelope, tensor.untyped_storage(), lease, span, lease.address != address)
@@ -130,7 +130,7 @@ def rebuild_storage(handle: bytes, promise: bytes | None, seal: bytes | None) ->
         if seal is not None:
             _check(lease, seal)
         _progress.raise_for_losses()
-        _reaper.drain()
+        _reaper.try_to_drain()
         return storage
     finally:
         del lease, board, storage  # or a traceback would hold the block

@@ -5,7 +5,6 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from . import _driver, _streams, vmm
 
@@ -17,6 +16,8 @@ def register(address: int, nbytes: int, ordinal: int) -> None:
     """Pins host memory for every GPU."""
     with _streams.relaxed(), _driver.context(ordinal):
         _driver.call("cuMemHostRegister", address, nbytes, _PORTABLE_AND_MAPPED)
+    # A driver may keep pinned pages from forked children. These are shared, and the next epoch's workers fill them.
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), mmap.MADV_DOFORK)
 
 
 def unregister(address: int, ordinal: int) -> None:
@@ -87,38 +88,12 @@ def counters(ordinal: int) -> None:
         _streams.synchronise([stream])
 
 
+def marking_every_stream(ordinal: int) -> None:
+    """Drivers before CUDA 12.5 cannot. It would invalidate a capture."""
+    _streams.Mark(ordinal, _streams.EVERY)
+
+
 def pinning(ordinal: int) -> None:
-    """Pins a page, and places the mark on all streams that the release of a pinned block needs."""
+    """Pins a page, and places the mark that the release of a pinned block needs."""
     with _pinned_page(ordinal):
-        _streams.Mark(ordinal, None)
-
-
-class Finding(NamedTuple):
-    subject: str
-    works: bool
-    detail: str
-
-
-def survey() -> list[Finding]:
-    """What works on each visible GPU, and why not. It makes a context on each, and needs no CUDA build of torch."""
-    try:
-        gpus = vmm.devices()
-        version = _driver.call("cuDriverGetVersion")
-    except vmm.CudaError as error:
-        return [Finding("driver", False, str(error))]
-    names = ", ".join(f"cuda:{gpu.ordinal} is {gpu.name}" for gpu in gpus)
-    findings = [Finding("driver", True, f"CUDA {version // 1000}.{version % 1000 // 10}; {names}")]
-    trials = (
-        ("VMM export and import", sharing, "read back through an imported mapping"),
-        ("stream counters", counters, "a stream wrote and waited for a word of shared memory"),
-        ("pinning", pinning, "pinned a page of shared memory"),
-    )
-    for gpu in gpus:
-        for subject, trial, success in trials:
-            try:
-                trial(gpu.ordinal)
-            except (vmm.CudaError, OSError) as error:
-                findings.append(Finding(f"cuda:{gpu.ordinal} {subject}", False, str(error)))
-            else:
-                findings.append(Finding(f"cuda:{gpu.ordinal} {subject}", True, success))
-    return findings
+        marking_every_stream(ordinal)

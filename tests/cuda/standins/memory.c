@@ -350,6 +350,7 @@ int cuMemHostRegister(void *address, size_t size_bytes, unsigned flags) {
     REQUIRE(!region_overlapping(address, size_bytes, ON_DEVICE | RESERVED), INVALID_VALUE);
     REQUIRE(!region_overlapping(address, size_bytes, PINNED), ALREADY_REGISTERED);
     TRY(capture_forbid_unsafe_call());
+    madvise((char *)address - lead, size_bytes + lead, MADV_DONTFORK); /* nothing promises that a child keeps it */
     region_add(REGISTERED, address, size_bytes, current_device(), read_only ? READ : READ_WRITE);
     return OK;
 }

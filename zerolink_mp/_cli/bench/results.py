@@ -35,7 +35,7 @@ def describe_run(plan: Plan) -> str:
     return (
         f"{rounds}{' of short workloads, so the figures are rough' if plan.quick else ''}. "
         f"{_usable_cores()} {platform.machine()} cores, Python {platform.python_version()}, "
-        f"torch {metadata.version('torch')}."
+        f"torch {metadata.version('torch')}{f', {plan.gpu}' if plan.gpu else ''}."
     )
 
 
@@ -45,6 +45,7 @@ def as_document(plan: Plan, results: Sequence[Result]) -> dict[str, Any]:
             "platform": platform.platform(),
             "cores": _usable_cores(),
             "memory_bytes": psutil.virtual_memory().total,
+            "gpu": plan.gpu,
         },
         "versions": {"python": platform.python_version(), "torch": metadata.version("torch")},
         "rounds": plan.rounds,

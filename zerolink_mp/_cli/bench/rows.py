@@ -72,3 +72,11 @@ FRAGMENTATION = Row(
     single_round=True,  # The churn is seeded, so more rounds would only repeat it.
 )
 ROWS = (*STREAMS, DATALOADER, FRAGMENTATION)
+
+
+def _cuda_stream(name: str, mode: str) -> Row:
+    parameters: dict[str, int | str] = {"size_bytes": MIB, "depth": SHORT_QUEUE, "mode": mode}
+    return Row(name, "workloads.cuda:stream", (Figure(f"Queue, 1 MiB CUDA tensors, ZEROLINK_CUDA={mode}"),), parameters)
+
+
+CUDA_ROWS = (_cuda_stream("cuda-sync", "sync"), _cuda_stream("cuda-vmm", "vmm"))

@@ -23,6 +23,8 @@ class Plan:
     quick: bool
     import_paths: tuple[Path, ...] = ()
     """Where workloads and transports from outside the package are found."""
+    gpu: str | None = None
+    """The name of the GPU, if any row uses one."""
 
 
 @dataclass(frozen=True)
