@@ -82,6 +82,8 @@ static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
         free(pool);
         return close_and_fail(fd, ZL_SYSTEM);
     }
+    /* The locker ends when no byte is locked. This one stays so while any process has the pool, member or not. */
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = ZL_MAX_MEMBERS, .l_len = 1});
     *pool = (zl_pool_t){
         .header = (void *)base,
         .members = (void *)(base + g.members),

@@ -209,6 +209,7 @@ uint64_t zl_device_trim(zl_pool_t *pool, uint32_t index, int all) {
         }
         retired_bytes += slab->size_bytes;
         ZL_SUB(pool, device->resident_bytes, slab->size_bytes);
+        ZL_ADD(pool, device->retirements, 1);
         ZL_SET(pool, record->service, ZL_RETIRED);
         zl_end_ticket(pool, ticket);
         zl_commit(pool);

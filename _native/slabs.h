@@ -23,6 +23,7 @@ typedef struct zl_device {
     uint64_t uuid[2];
     uint64_t limit_bytes, cache_limit_bytes, reserved_bytes;
     uint64_t live_bytes, live_blocks, peak_bytes, resident_bytes;
+    uint64_t retirements; /* so that a process need not look at each of its mappings */
     uint32_t scope; /* 0: this record is unused */
 } zl_device_t;
 

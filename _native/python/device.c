@@ -25,7 +25,7 @@ bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int or
     stream_getter_t *getter = current_stream;
     dropped_t *entry = getter ? malloc(sizeof *entry) : NULL;
     if (!entry) return true;
-    *entry = (dropped_t){dropped, pool, block, streams, NULL, ordinal};
+    *entry = (dropped_t){.pool = pool, .block = block, .streams = streams, .ordinal = ordinal};
     if (streams && getter(ordinal, &entry->stream)) {
         free(entry);
         return true;

@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.path.is_relative_to(Path(__file__).parent):
             continue
-        if (marker := item.get_closest_marker("tiers")) and TIER not in marker.args:
+        if marker := next((tiers for tiers in item.iter_markers("tiers") if TIER not in tiers.args), None):
             item.add_marker(pytest.mark.skip(reason=f"needs ZEROLINK_TEST_CUDA={' or '.join(marker.args)}"))
         elif not item.get_closest_marker("isolated"):
             item.add_marker(pytest.mark.forked)
@@ -94,7 +94,12 @@ def start_peer(pool):
 
 
 @pytest.fixture(autouse=True)
-def no_device_fault():
-    yield
-    if TIER != "gpu":
+def own_devices(monkeypatch):
+    """An earlier test's locker holds its memory for a moment longer, so each test has a machine of its own."""
+    if TIER == "gpu":
+        yield
+        return
+    with tempfile.TemporaryDirectory(dir=os.environ["CUDA_STANDIN_DIR"], ignore_cleanup_errors=True) as machine:
+        monkeypatch.setenv("CUDA_STANDIN_DIR", machine)
+        yield
         assert standins.reset() == 0, "queued work touched memory that had been unmapped or unpinned"

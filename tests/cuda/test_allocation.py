@@ -140,9 +140,8 @@ def die_while_growing():
 
 @on_standins
 def test_the_slab_of_a_process_killed_while_growing_comes_back():
-    queue = mp.Queue()  # makes this process a member, so that the locker stays
     finish(start(mp.get_context("fork"), die_while_growing), exitcode=-9)
-    assert (standins.used_bytes(), queue.empty()) == (SLAB, True)
+    assert standins.used_bytes() == SLAB
     mp.empty_cache()
     assert (standins.used_bytes(), slabs.locker(home()).keys()) == (0, [])
 

@@ -1,5 +1,11 @@
 """Host memory that is both shared and pinned."""
 
+import itertools
+import os
+import random
+import signal
+import time
+
 import buffers
 import pytest
 import standins
@@ -8,7 +14,7 @@ from buffers import Stream, new, values
 from cuda_support import on_standins
 from support import KIB, MIB, forget, keep, mp, read, wait_for_live_bytes, wait_until
 
-from zerolink_mp._memory import native, slabs
+from zerolink_mp._memory import home, lib, native, slabs
 from zerolink_mp.cuda import _driver, _streams, _torch
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -135,3 +141,41 @@ def test_memory_that_cannot_be_pinned_is_still_shared(after):
         tensors = [pinned(KIB, 1), pinned(KIB, 2)]
     assert [(mp.is_pooled(tensor), is_pinned(tensor)) for tensor in tensors] == [(True, False)] * 2
     assert (len(caught), mp.stats().fallback_reasons) == (1, {"cuda_not_pinned": 2})
+
+
+@on_standins
+def test_a_driver_too_old_to_pin_still_releases_everything():
+    standins.fail("cuCtxRecordEvent", 801, times=None)
+    new(KIB)
+    with pytest.warns(RuntimeWarning, match="cannot pin shared memory.*cuCtxRecordEvent"):
+        assert not is_pinned(pinned(KIB, 1))
+    wait_for_live_bytes(0)
+    buffers.wait_for_live_bytes(0)
+
+
+def churn(seed, ready):
+    chance, live = random.Random(seed), {}
+    os.write(ready, b"!")
+    while True:
+        live[chance.randrange(12)] = native.slab_allocate(lib.ZL_PINNED, int(2 ** chance.uniform(0, 20)), False)
+
+
+@pytest.mark.tiers("driver")
+def test_the_slab_allocator_survives_kills_inside_its_lock():
+    """Pinned and GPU slabs share the allocator, and only these can be had without a driver in each victim."""
+    kept = slabs.allocate_pinned(home(), 5000)
+    readable, ready = os.pipe()
+    for seed in itertools.count():
+        if home().figures().counters[lib.ZL_REPAIRS] >= 10:
+            break
+        if not (pid := os.fork()):
+            try:
+                churn(seed, ready)
+            finally:
+                os._exit(1)
+        os.read(readable, 1)
+        time.sleep(0.002)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        mp._memory.check()
+        assert mp.stats().live_bytes == kept.nbytes

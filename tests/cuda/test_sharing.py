@@ -8,17 +8,27 @@ import signal
 import buffers
 import pytest
 import standins
+import torch
 from buffers import new, read, values, wait_for_live_bytes
 from cuda_support import on_standins
-from support import KIB, MIB, dumps, echo, finish, forget, give, keep, kept, kill, mp, start, wait_until
+from support import KIB, MIB, dumps, echo, finish, forget, give, is_running, keep, kept, kill, mp, start, wait_until
 
-from zerolink_mp._memory import home, slabs, statistics
+from zerolink_mp._locker import server
+from zerolink_mp._memory import home, lib, slabs, statistics
 from zerolink_mp.cuda import _mappings, vmm
 
 
 def fill_and_wait(name, byte):
     buffers.fill(kept[name], byte)
     return read(name)
+
+
+def dump_new(nbytes, byte):
+    return dumps(new(nbytes, byte))
+
+
+def locker_pid():
+    return slabs.locker(home()).pid()
 
 
 def produce(queue, count):
@@ -57,6 +67,25 @@ def test_a_storage_outlives_a_killed_producer(mode):
     others = [new(MIB, 9) for _ in range(3)]
     assert values(queue.get()) == [7]
     assert values(others[0]) == [9]
+
+
+def test_the_locker_waits_for_a_process_that_has_not_used_the_pool_yet(pool, start_peer):
+    maker = start_peer()
+    message = maker.call(dump_new, MIB, 3)
+    kill(maker.process)
+    assert not lib.zl_is_member(home().c)
+    with open(f"/proc/self/fd/{home().descriptor()}", "rb") as as_the_locker_has_it:
+        assert server.has_members(as_the_locker_has_it.fileno())
+    assert values(pickle.loads(message)) == [3]
+
+
+def test_the_locker_ends_with_the_job(pool, start_peer):
+    stranger = start_peer()
+    stranger.call(start_own_pool)
+    stranger.call(dump_new, MIB, 3)
+    locker = stranger.call(locker_pid)
+    kill(stranger.process)
+    wait_until(lambda: not is_running(locker))
 
 
 def test_a_received_storage_can_be_sent_on(mode, start_peer):
@@ -159,7 +188,7 @@ def test_a_forked_child_is_told_to_spawn(pool, start_peer):
 def test_slabs_survive_a_killed_locker(pool, start_peer):
     peer = start_peer()
     storage = new(KIB, 6)
-    os.kill(slabs.locker(home()).pid(), signal.SIGKILL)
+    os.kill(locker_pid(), signal.SIGKILL)
     peer.call(keep, x=storage)
     assert peer.call(read, "x") == [6]
 
@@ -214,17 +243,28 @@ def host_waits(calls):
 
 
 def take(storage):
-    return storage.nbytes()
+    pass
+
+
+def born_in_the_pool():
+    return new(MIB, 1)
+
+
+def from_torch():
+    return torch.empty(MIB, dtype=torch.uint8, device="cuda")
 
 
 @on_standins
-def test_steady_state_sets_nothing_up(mode, start_peer):
+@pytest.mark.parametrize(
+    ("make", "waits_each"), [(born_in_the_pool, 1), pytest.param(from_torch, 3, marks=pytest.mark.tiers("sim"))]
+)
+def test_steady_state_sets_nothing_up(mode, start_peer, make, waits_each):
     peer, rounds = start_peer(), 200
-    peer.call(take, new(MIB, 0))
+    peer.call(take, make())
     before = standins.calls(), peer.call(standins.calls)
     for _ in range(rounds):
-        peer.call(take, new(MIB, 1))
+        peer.call(take, make())
     sender, receiver = standins.calls() - before[0], peer.call(standins.calls) - before[1]
     assert [(sender + receiver)[name] for name in SETUP_CALLS] == [0, 0, 0, 0]
-    assert (host_waits(sender), host_waits(receiver)) == (rounds if mode == "sync" else 0, 0)
+    assert (host_waits(sender), host_waits(receiver)) == (rounds * waits_each if mode == "sync" else 0, 0)
     assert sender["cuStreamWriteValue64"] == (rounds if mode == "vmm" else 0)

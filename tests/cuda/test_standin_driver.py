@@ -65,6 +65,7 @@ def test_vmm_contract_is_enforced():
         vmm.import_allocation(0, other.fileno(), UNIT)
 
 
+@pytest.mark.tiers("driver")
 def test_memory_is_finite_across_processes(monkeypatch):
     monkeypatch.setenv("CUDA_STANDIN_MEMORY_BYTES", str(2 * UNIT))
     with program(f"from cuda_support import vmm; vmm.create(0, {2 * UNIT}); print(); input()") as other:

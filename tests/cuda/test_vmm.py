@@ -57,6 +57,7 @@ def test_allocations_side_by_side_are_one_range_and_can_be_remapped(size):
             assert read(address, 4) == b"rite"
 
 
+@pytest.mark.tiers("driver", "gpu")
 def test_memory_outlives_its_killed_exporter(size):
     ours, theirs = socket.socketpair()
     source = f"""
@@ -236,7 +237,7 @@ def test_missing_bindings_name_the_extra(monkeypatch):
         vmm.devices()
 
 
-@on_standins
+@pytest.mark.tiers("driver")
 def test_missing_driver_gives_the_reason():
     source = """
         import ctypes

@@ -27,7 +27,7 @@ class Locker:
     """File descriptors under text keys, shared by the members of one pool.
 
     `pool_fd` is the pool's memfd, and must stay open while this object is in use. The locker process ends when no
-    member locks a byte of it. Making this object starts nothing.
+    process locks a byte of it. Making this object starts nothing.
 
     A member keeps its own copy of each descriptor that it has put or got, until the key is dropped or replaced by
     anyone, or until `forget`. A thread watches the locker meanwhile, and refills the next one from these copies.

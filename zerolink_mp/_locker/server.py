@@ -25,7 +25,8 @@ Message = dict[str, Any]
 MAX_KEY_LENGTH = 1024
 _PROTOCOL_VERSION = 1
 _PACKET_BYTES = 65536
-_FIRST_MEMBER_BYTE, _MEMBER_BYTES = 1, 1023
+# A byte for each member, and then one that every process which has the pool shares, since it may yet receive.
+_FIRST_MEMBER_BYTE, _MEMBER_BYTES = 1, 1024
 _MEMBER_CHECK_SECONDS = 0.1
 _REMEMBERED_DROPS = 65536
 _FLOCK = struct.Struct("hhqqi4x")

@@ -142,7 +142,7 @@ def drop_unwanted_descriptors(pool: Pool) -> None:
     """Also those of a member that died while it made or retired a slab. A descriptor keeps its GPU memory."""
     from .._locker import LockerError
 
-    # With no locker there is nothing to drop, and only a member can start one.
+    # Where no locker can start, there is nothing to drop.
     with contextlib.suppress(LockerError):
         for key in locker(pool).keys():  # noqa: SIM118
             numbers = key.removeprefix(_KEY_PREFIX).split("/")

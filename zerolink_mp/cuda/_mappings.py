@@ -40,6 +40,7 @@ class Mapped:
 
 
 _mapped: dict[tuple[int, int], Mapped] = _reaper.outlive_interpreter({})
+_retirements_seen = 0
 
 
 def add(mapped: Mapped) -> Mapped:
@@ -124,11 +125,14 @@ def _close_if_unused(mapped: Mapped) -> None:
 
 
 def _close_unused() -> None:
-    for device in slabs.devices(home()):
-        slabs.trim(home(), device)
-    before = len(_mapped)
-    for key in tuple(_mapped):
+    global _retirements_seen
+    pool, before, retirements = home(), len(_mapped), 0
+    for device in slabs.devices(pool):
+        slabs.trim(pool, device)
+        retirements += slabs.record(pool, device).retirements
+    for key in [key for key in _mapped if key[0] != pool.address or retirements != _retirements_seen]:
         _close_if_unused(_mapped[key])
+    _retirements_seen = retirements
     if len(_mapped) < before:
         lib.zl_close_idle_pools()
 

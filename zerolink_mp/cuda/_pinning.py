@@ -26,6 +26,7 @@ def _works(ordinal: int) -> bool:
 
 def _pin_slab(slab: native.Lease, ordinal: int) -> _mappings.Mapped:
     address = slab.address + lib.ZL_SLAB_RECORD_BYTES
+    _reaper.has_pinned = True
     try:
         _trials.register(address, slabs.info(slab).size_bytes, ordinal)
     except vmm.CudaError as error:

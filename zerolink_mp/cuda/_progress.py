@@ -74,7 +74,7 @@ class _Wait(NamedTuple):
     board: _Board
     counter: int
     number: int
-    storage: "weakref.ref[torch.UntypedStorage]"
+    storage: weakref.ref[torch.UntypedStorage]
 
 
 class _Use:
@@ -85,10 +85,10 @@ class _Use:
 
 
 _boards: dict[int, _Board] = _reaper.outlive_interpreter({})  # those pinned here, by address
-_uses: "weakref.WeakSet[_Use]" = weakref.WeakSet()
+_uses: weakref.WeakSet[_Use] = weakref.WeakSet()
 _own: _Board | None = None
 _sent: dict[Stream, tuple[int, int]] = {}  # the counter's index, and its last number
-_exit_hook: "util.Finalize[None] | None" = None
+_exit_hook: util.Finalize[None] | None = None
 _waits: list[_Wait] = []
 _watcher: threading.Thread | None = None
 _unreported: list[str] = []

@@ -45,6 +45,9 @@ class _Job:
 chores: list[Callable[[], None]] = []
 """Run now and then, under the gate, and never during a capture."""
 
+has_pinned = False
+"""Until this process has pinned a slab, the driver copies from host blocks before its calls return."""
+
 _dropped: list[Any] = outlive_interpreter([])
 _jobs: list[_Job] = outlive_interpreter([])
 _bell: int | None = None
@@ -118,7 +121,10 @@ def settle() -> None:
 def _queue_dropped() -> None:
     taken = _dropped[:]
     for lease, streams, ordinal, handle in taken:
-        _jobs.append(_Job(lease, None if streams is None else frozenset((*streams, (ordinal, handle)))))
+        if streams is not None:
+            _jobs.append(_Job(lease, frozenset((*streams, (ordinal, handle)))))
+        elif has_pinned:
+            _jobs.append(_Job(lease, None))
     del _dropped[: len(taken)]
 
 

@@ -97,4 +97,4 @@ def forward_record_stream() -> None:
         if not torch.compiler.is_dynamo_compiling():
             _declare(self, s, even_if_unpooled=False)
 
-    torch.Tensor.record_stream = record_stream  # type: ignore[method-assign]
+    torch.Tensor.record_stream = record_stream  # type: ignore[assignment, method-assign]
