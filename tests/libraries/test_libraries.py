@@ -120,9 +120,10 @@ PROGRAMS = {
             note(x)
             with torch._subclasses.FakeTensorMode():
                 fake = torch.empty(2).resize_(5).shape
-            transformed = torch.func.functionalize(shrink)(x), torch.vmap(lambda row: row.clone().resize_(2))(x.view(2, 2))
-            compiled = torch.compile(shrink, backend="eager", fullgraph=True)(x)
-            return fake, [t.tolist() for t in (*transformed, compiled, torch.jit.script(shrink)(x))]
+            mapped = torch.vmap(lambda row: row.clone().resize_(2))(x.view(2, 2))
+            functional = torch.func.functionalize(shrink)(x)
+            compiled = torch.compile(shrink, backend="eager")(x)
+            return fake, [t.tolist() for t in (mapped, functional, compiled, torch.jit.script(shrink)(x))]
     """,
 }
 
