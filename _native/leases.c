@@ -5,7 +5,7 @@
 enum { ERRAND_BYTES = 64 << 10, ERRAND_ROOM_BYTES = 8 << 20 };
 
 static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless) {
-    uint32_t seen = atomic_load_explicit(count, memory_order_relaxed);
+    uint32_t seen = atomic_load_explicit(count, memory_order_acquire);
     while (seen != unless)
         if (atomic_compare_exchange_weak(count, &seen, seen + amount)) return true;
     return false;
@@ -20,13 +20,16 @@ void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     }
     if (ticket_to_end) zl_end_ticket(pool, ticket_to_end);
     zl_commit(pool);
-    zl_retain(pool, block);
+    /* At 0 no other thread has a reference to copy or drop, so a plain store will do. */
+    if (!add_unless(&pool->references[block], 1, 0)) atomic_store_explicit(&pool->references[block], 1, memory_order_relaxed);
 }
 
 void zl_unhold(zl_pool_t *pool, uint32_t block) {
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
+    if (add_unless(&pool->references[block], (uint32_t)-1, 1)) return;
+    atomic_store_explicit(&pool->references[block], 0, memory_order_relaxed);
     /* The child of a fork that found no membership has references without holds. */
-    if (atomic_fetch_sub(&pool->references[block], 1) > 1 || !pool->member || !(*word & zl_bit(block))) return;
+    if (!pool->member || !(*word & zl_bit(block))) return;
     ZL_SUB(pool, *word, zl_bit(block));
     zl_unreference(pool, block);
     zl_commit(pool);

@@ -50,6 +50,9 @@ def empty(
     *size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None, pin_memory: bool = False
 ) -> torch.Tensor:
     """As ``torch.empty``, but born in the pool, so that sending it copies nothing. The default device is the CPU."""
+    on_host = ENABLED and device in (None, "cpu") and not pin_memory
+    if on_host and (tensor := native.empty_if_plain(size, dtype or torch.get_default_dtype())) is not None:
+        return tensor
     template = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     return _allocate(template, as_device(device), pin_memory)
 

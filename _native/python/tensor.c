@@ -9,13 +9,10 @@ static PyObject *dtype_field(Py_ssize_t index, Py_ssize_t field) {
     return PyTuple_GetItem(PyTuple_GetItem(zl_hooks.dtypes, index), field);
 }
 
-static int find_dtype(PyObject *tensor, zl_view_t *view) {
-    PyObject *dtype = PyObject_GetAttr(tensor, zl_names.dtype);
-    if (!dtype) return -1;
-    Py_DECREF(dtype); /* only compared; torch keeps its dtypes for good */
+static bool find_dtype(PyObject *dtype, zl_view_t *view) {
     for (view->dtype = 0; view->dtype < PyTuple_Size(zl_hooks.dtypes); view->dtype++)
-        if (dtype_field(view->dtype, 0) == dtype) return 1;
-    return 0;
+        if (dtype_field(view->dtype, 0) == dtype) return true;
+    return false;
 }
 
 int zl_read_view(PyObject *tensor, zl_view_t *view) {
@@ -28,7 +25,10 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
         (result = zl_take_truth(PyObject_GetAttr(tensor, zl_names.__dict__))) ||
         (result = zl_take_truth(ZL_METHOD(tensor, is_neg))))
         return result < 0 ? -1 : 0;
-    if ((result = find_dtype(tensor, view)) <= 0) return result;
+    PyObject *dtype = PyObject_GetAttr(tensor, zl_names.dtype);
+    if (!dtype) return -1;
+    Py_DECREF(dtype); /* only compared; torch keeps its dtypes for good */
+    if (!find_dtype(dtype, view)) return 0;
 
     const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
     dl_tensor_t borrowed;
@@ -148,9 +148,39 @@ static PyObject *rebuild(PyObject *Py_UNUSED(module), PyObject *handle) {
     return tensor;
 }
 
+/* Whatever is not a plain shape, bad ones too, is left for torch to read. */
+static bool read_shape(PyObject *shape, zl_view_t *view) {
+    if (PyTuple_Size(shape) == 1 && PyTuple_Check(PyTuple_GetItem(shape, 0))) shape = PyTuple_GetItem(shape, 0);
+    if (PyTuple_Size(shape) < 1 || PyTuple_Size(shape) > ZL_MAX_DIMS) return false;
+    view->ndim = (uint32_t)PyTuple_Size(shape);
+    int64_t items = 1;
+    for (uint32_t dim = view->ndim; dim--;) {
+        PyObject *size = PyTuple_GetItem(shape, dim);
+        int overflow;
+        if (!PyLong_CheckExact(size)) return false;
+        view->shape[dim] = PyLong_AsLongLongAndOverflow(size, &overflow);
+        view->strides[dim] = items;
+        if (__builtin_mul_overflow(items, view->shape[dim], &items)) return false;
+    }
+    return zl_view_end_bytes(view) != UINT64_MAX;
+}
+
+static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_view_t view = {0};
+    if (!zl_expect_arguments(count, 2) || PyTuple_Size(args[0]) < 0) return NULL;
+    if (!find_dtype(args[1], &view)) Py_RETURN_NONE;
+    view.item_bytes = (uint16_t)PyLong_AsLong(dtype_field(view.dtype, 2));
+    if (!read_shape(args[0], &view)) Py_RETURN_NONE;
+    zl_lease_t *lease = zl_lease_allocate(zl_home(), zl_view_end_bytes(&view), ZL_DATA);
+    PyObject *tensor = lease ? tensor_over(lease, &view) : NULL;
+    Py_XDECREF((PyObject *)lease);
+    return tensor;
+}
+
 int zl_install_tensors(PyObject *module) {
     static PyMethodDef functions[] = {
         {"describe", describe, METH_O, NULL},
+        {"empty_if_plain", ZL_FAST(empty_if_plain)},
         {"rebuild", rebuild, METH_O, NULL},
         {0},
     };
