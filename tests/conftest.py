@@ -28,6 +28,7 @@ TEST_LIMIT_S = 90
 SLOW_TEST_LIMIT_S = 1800
 SETTLE_S = 5
 PR_SET_CHILD_SUBREAPER = 36
+CLONE_NEWNS, MS_REC, MS_SLAVE = 0x20000, 0x4000, 0x80000
 BODY_PASSED = pytest.StashKey[bool]()
 
 pytest.register_assert_rewrite("support", "parity.kinds")
@@ -45,6 +46,13 @@ pytest_forked.serialize_report = serialize_report
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests at full scale (minutes, 10 GiB of memory)")
+
+
+def take_private_dev_shm():
+    """Where that is allowed, so that the leak check sees no other run's files, and torch's own leaks end with ours."""
+    libc = ctypes.CDLL(None)
+    if libc.unshare(CLONE_NEWNS) == 0 and libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None) == 0:
+        libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), None)
 
 
 def pytest_configure(config):
@@ -80,6 +88,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish(session):
     """Start one fork server for the whole run: one for each test would import torch each time."""
     if not session.config.option.collectonly and any(item.get_closest_marker("isolated") for item in session.items):
+        take_private_dev_shm()
         forkserver.set_forkserver_preload(["torch", "numpy", "psutil", "pytest"])
         resource_tracker.ensure_running()
         forkserver.ensure_running()
