@@ -82,7 +82,11 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
     if (!node) return NULL;
     node->segment.size_bytes = zl_round_up(size_bytes, source->granularity_bytes);
     bool recorded = record(source, &node->segment), mapped = false;
-    if (!recorded && zl_device_trim(source->pool, source->device, true)) recorded = record(source, &node->segment);
+    if (!recorded) {
+        zl_sweep(source->pool, true);
+        zl_device_trim(source->pool, source->device, true);
+        recorded = record(source, &node->segment);
+    }
     if (recorded && !source->driver.cuCtxPushCurrent(source->context)) {
         void *context;
         mapped = map(source, ordinal, &node->segment);

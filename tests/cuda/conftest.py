@@ -15,6 +15,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import standins
@@ -57,6 +58,18 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def tier():
     return TIER
+
+
+@pytest.fixture(autouse=True)
+def graphs_without_kernels(monkeypatch):
+    """Torch 2.11 launches kernels around a graph, to keep random numbers in step. No test here draws any."""
+    if TIER != "sim":
+        return
+    import torch
+
+    for name in ("capture_begin", "replay"):
+        skipping = mock.patch.dict(os.environ, CUDA_STANDIN_SKIP_KERNELS="1")
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, skipping(getattr(torch.cuda.CUDAGraph, name)))
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def test_empty_pinned_slabs_make_way_for_other_host_tensors():
 
 
 def collate_by_hand(samples):
-    return torch.tensor([sample[0].item() for sample in samples]).repeat(100, 1).t()
+    return torch.stack(samples)
 
 
 @pytest.mark.parametrize("collate_fn", [None, collate_by_hand])

@@ -1,9 +1,12 @@
 """GPU memory crossing processes, and outliving them."""
 
+import collections
 import gc
 import os
 import pickle
+import random
 import signal
+import threading
 
 import buffers
 import pytest
@@ -11,7 +14,23 @@ import standins
 import torch
 from buffers import new, read, values, wait_for_live_bytes
 from cuda_support import on_standins
-from support import KIB, MIB, dumps, echo, finish, forget, give, is_running, keep, kept, kill, mp, start, wait_until
+from support import (
+    KIB,
+    MIB,
+    PATIENCE_S,
+    dumps,
+    echo,
+    finish,
+    forget,
+    give,
+    is_running,
+    keep,
+    kept,
+    kill,
+    mp,
+    start,
+    wait_until,
+)
 
 from zerolink_mp._locker import server
 from zerolink_mp._memory import home, lib, slabs, statistics
@@ -233,6 +252,43 @@ def test_verify_finds_a_refill(mode):
     values(storage)
     with pytest.raises(mp.IntegrityError, match="changed between its send and its receipt"):
         pickle.loads(message)
+
+
+def produce_for_ever(queue, seed):
+    chance = random.Random(seed)
+    while True:
+        byte = chance.randrange(256)
+        queue.put((byte, new(int(2 ** chance.uniform(4, 20)), byte)))
+        if chance.random() < 0.05:
+            mp.empty_cache()
+
+
+def pass_on(source, target):
+    def relay():
+        with buffers.Stream():
+            while True:
+                target.put(source.get())
+
+    threading.Thread(target=relay, daemon=True).start()
+    relay()
+
+
+@on_standins
+def test_no_wrong_byte_while_processes_are_killed_and_slabs_come_and_go(mode):
+    """The stand-in does work as it is queued, so no kill here leaves a tensor incomplete."""
+    fork, first, second = mp.get_context("fork"), mp.Queue(4), mp.Queue(4)
+    producers = [start(fork, produce_for_ever, first, seed) for seed in range(3)]
+    relays = [start(fork, pass_on, first, second) for _ in range(2)]
+    recent = collections.deque(maxlen=8)
+    for victims in ([producers[0]], [relays[0]], [producers[1]], [producers[2], relays[1]]):
+        for _ in range(40):
+            recent.append(second.get(timeout=PATIENCE_S))
+            assert [values(storage) for _, storage in (recent[0], recent[-1])] == [[recent[0][0]], [recent[-1][0]]]
+        kill(*victims)
+    del first, second, recent, producers, relays, victims
+    wait_for_live_bytes(0)
+    mp.empty_cache()
+    wait_until(lambda: standins.used_bytes() == 0)
 
 
 SETUP_CALLS = ("cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle", "cuMemMap")

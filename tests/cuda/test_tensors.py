@@ -10,7 +10,7 @@ import torch
 from buffers import wait_for_live_bytes
 from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
 
-from zerolink_mp._tensors import torch_compat
+from zerolink_mp._tensors import addresses, torch_compat
 from zerolink_mp.cuda import _streams, vmm
 
 pytestmark = pytest.mark.tiers("sim", "gpu")
@@ -258,6 +258,13 @@ def test_record_stream_refuses_what_it_cannot_mean(pool):
         mp.cuda.record_stream(torch.ones(1), torch.cuda.Stream())
 
 
+def capture_before_our_import(tensor):
+    capture_something(tensor)
+    kept["graph"] = torch.cuda.CUDAGraph()
+    addresses.capture_streams.clear()
+    addresses._imported_late = True
+
+
 def capture_something(_):
     source, target = counting(), counting()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -268,11 +275,12 @@ def capture_something(_):
     "expose",
     [
         capture_something,
+        capture_before_our_import,
         lambda tensor: tensor.__dlpack__(),
         lambda tensor: tensor.__cuda_array_interface__,
         torch.multiprocessing.reductions.reduce_tensor,
     ],
-    ids=["graph", "dlpack", "array interface", "torch's sharing"],
+    ids=["graph", "earlier graph", "dlpack", "array interface", "torch's sharing"],
 )
 def test_a_storage_whose_address_is_known_stays_and_goes_torchs_way(pool, start_peer, expose):
     peer, tensor = start_peer(), counting()
@@ -334,7 +342,7 @@ def test_after_a_failed_trial_tensors_go_torchs_way(pool, start_peer, monkeypatc
 def test_pooled_tensors_are_a_graphs_static_input_and_output(mode, start_peer):
     peer, graph = start_peer(), torch.cuda.CUDAGraph()
     source, target = mp.empty(24, device="cuda"), mp.empty(24, device="cuda")
-    addresses = source.data_ptr(), target.data_ptr()
+    places = source.data_ptr(), target.data_ptr()
     with torch.cuda.graph(graph):
         target.copy_(source)
     peer.call(keep, source=source, target=target)
@@ -344,7 +352,7 @@ def test_pooled_tensors_are_a_graphs_static_input_and_output(mode, start_peer):
         graph.replay()
         peer.call(keep, target=target)
         assert peer.call(listed, "target") == [value] * 24
-    assert ((source.data_ptr(), target.data_ptr()), fallbacks()) == (addresses, {})
+    assert ((source.data_ptr(), target.data_ptr()), fallbacks()) == (places, {})
 
 
 def test_a_first_send_during_a_capture_raises_and_leaves_it_valid(mode):

@@ -2,6 +2,8 @@
  *
  * NVIDIA's runtime cannot be used, because it needs the driver's undocumented export tables. It stays loaded beneath
  * this library and supplies the error strings. Kernels cannot run, so a launch fails instead of leaving wrong data. */
+#include <stdlib.h>
+
 #include "standin.h"
 
 typedef struct { int type, device; void *device_pointer, *host_pointer; long reserved[8]; } pointer_attributes_t;
@@ -168,10 +170,12 @@ CALL(cudaGraphLaunch, CONTEXT, (graph_t *executable, stream_t *stream), cuGraphL
 CALL(cudaGraphDestroy, CONTEXT, (graph_t *graph), cuGraphDestroy(graph))
 CALL(cudaGraphExecDestroy, CONTEXT, (graph_t *executable), cuGraphDestroy(executable))
 
+static int launch(void) { return getenv("CUDA_STANDIN_SKIP_KERNELS") ? OK : NOT_SUPPORTED; }
+
 /* These three must succeed, or the generated code skips the launch and nobody sees an error. */
 CALL(__cudaPushCallConfiguration, NOTHING, (dim3_t grid, dim3_t block, size_t shared_bytes, void *stream), OK)
 CALL(__cudaPopCallConfiguration, NOTHING, (dim3_t *grid, dim3_t *block, size_t *shared_bytes, void *stream), OK)
 CALL(__cudaGetKernel, NOTHING, (void **kernel, void *function), (*kernel = function, OK))
-CALL(__cudaLaunchKernel, NOTHING, (void), NOT_SUPPORTED)
-CALL(cudaLaunchKernel, NOTHING, (void), NOT_SUPPORTED)
-CALL(cudaLaunchKernelExC, NOTHING, (void), NOT_SUPPORTED)
+CALL(__cudaLaunchKernel, NOTHING, (void), launch())
+CALL(cudaLaunchKernel, NOTHING, (void), launch())
+CALL(cudaLaunchKernelExC, NOTHING, (void), launch())
