@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import standins
 from cuda_support import mapped, on_standins, program, raises_code, read, write
+from support import kill, mp, start, stay
 
 from zerolink_mp.cuda import _driver, vmm
 
@@ -57,20 +58,20 @@ def test_allocations_side_by_side_are_one_range_and_can_be_remapped(size):
             assert read(address, 4) == b"rite"
 
 
-@pytest.mark.tiers("driver", "gpu")
-def test_memory_outlives_its_killed_exporter(size):
+def export_and_stay(connection):
+    with vmm.create(0, vmm.device(0).granularity_bytes) as allocation, mapped(allocation) as address:
+        write(address, b"survivor")
+        socket.send_fds(connection, [allocation.device.uuid], [allocation.export().fileno()])
+        stay()
+
+
+def test_memory_outlives_its_killed_exporter():
     ours, theirs = socket.socketpair()
-    source = f"""
-        import socket
-        from cuda_support import mapped, vmm, write
-        with vmm.create(0, {size}) as allocation, mapped(allocation) as address, allocation.export() as descriptor:
-            write(address, b"survivor")
-            socket.send_fds(socket.socket(fileno={theirs.fileno()}), [allocation.device.uuid], [descriptor.fileno()])
-            input()
-    """
-    with ours, program(source, pass_fds=[theirs.fileno()]):
-        theirs.close()
+    with ours, theirs:
+        exporter = start(mp.get_context("fork"), export_and_stay, theirs)
         uuid, (fd,), _, _ = socket.recv_fds(ours, 16, 1)
+    kill(exporter)
+    size = vmm.device(0).granularity_bytes
     with vmm.import_allocation(vmm.find_device(uuid), fd, size) as allocation:
         os.close(fd)
         with mapped(allocation) as address:
