@@ -72,7 +72,8 @@ def _ask_for_copy(obj_id: str, parcel: Parcel, metadata: _Metadata) -> Parcel | 
     if metadata.visible_gpus is not None:
         variables = {"CUDA_VISIBLE_DEVICES": metadata.visible_gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         options["runtime_env"] = {"env_vars": variables}
-    return ray.get(ray.remote(_copy_from_pool).options(num_cpus=0, **options).remote(parcel))
+    copied: Parcel | None = ray.get(ray.remote(_copy_from_pool).options(num_cpus=0, **options).remote(parcel))
+    return copied
 
 
 def _visible_gpus() -> str:
