@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import standins
 from cuda_support import mapped, on_standins, program, raises_code
-from support import kill
 
 from zerolink_mp.cuda import _driver, vmm
 from zerolink_mp.cuda._driver import call, is_done
@@ -66,16 +65,13 @@ def test_vmm_contract_is_enforced():
         vmm.import_allocation(0, other.fileno(), UNIT)
 
 
-def take_memory(size_bytes):
-    vmm.create(0, size_bytes)
-
-
-def test_memory_is_finite_across_processes(monkeypatch, start_peer):
+@pytest.mark.tiers("driver")
+def test_memory_is_finite_across_processes(monkeypatch):
     monkeypatch.setenv("CUDA_STANDIN_MEMORY_BYTES", str(2 * UNIT))
-    (other := start_peer()).call(take_memory, 2 * UNIT)
-    with raises_code(2):
-        vmm.create(0, UNIT)
-    kill(other.process)
+    with program(f"from cuda_support import vmm; vmm.create(0, {2 * UNIT}); print(); input()") as other:
+        assert other.stdout.readline() == "\n"
+        with raises_code(2):
+            vmm.create(0, UNIT)
     with vmm.create(0, 2 * UNIT):
         assert vmm.device(0).free_bytes() == 0
 
