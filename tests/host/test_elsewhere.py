@@ -3,8 +3,13 @@
 import pytest
 from support import run_script
 
+WITHOUT_UNIX = (
+    "sys.platform = 'freebsd14'; sys.modules.update(fcntl=None, resource=None); "
+    "del os.register_at_fork, os.memfd_create, os.eventfd, os.sysconf"
+)
 SETBACKS = {
     "another system": ("sys.platform = 'freebsd14'", 0),
+    "no Unix calls": (WITHOUT_UNIX, 0),
     "no extension": ("sys.modules['zerolink_mp._native'] = None", 1),
     "no memfd": ("def refuse(*_): raise PermissionError(1, 'filtered')\n        os.memfd_create = refuse", 1),
 }
@@ -17,6 +22,7 @@ def test_tensors_go_the_way_of_torch(setback, warnings):
         {setback}
         with warnings.catch_warnings(record=True) as caught:
             import zerolink_mp as mp
+        from zerolink_mp import *
         queue, tensor = mp.Queue(), mp.share(mp.empty(4)).fill_(1)
         queue.put(tensor)
         got = queue.get(timeout=30)

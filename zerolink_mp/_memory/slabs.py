@@ -170,4 +170,5 @@ def give_back(pool: Pool, devices: Iterable[int], everything: bool) -> None:
         settle()
 
 
-os.register_at_fork(after_in_child=_lockers.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lockers.clear)

@@ -82,4 +82,5 @@ def _after_fork() -> None:
     _lock, _watching = threading.Lock(), False
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
