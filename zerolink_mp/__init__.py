@@ -1,5 +1,7 @@
 """``import zerolink_mp as mp``: torch.multiprocessing, with tensors passed through pooled shared memory."""
 
+import importlib as _importlib
+import typing as _typing
 from multiprocessing import (
     Array,
     AuthenticationError,
@@ -34,7 +36,6 @@ from multiprocessing import (
     set_forkserver_preload,
     set_start_method,
 )
-from typing import Any as _Any
 
 import torch.multiprocessing as _torch_multiprocessing
 from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strategy, set_sharing_strategy
@@ -45,8 +46,6 @@ from ._control import configure, empty_async, empty_cache, reserve, stats
 from ._errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
 from ._loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
-from ._publishing import Publication, attach, publish
-from ._shared_list import SharedList
 from ._sharing import empty, empty_like, is_pooled, share
 from .reductions import init_reductions
 from .spawn import (
@@ -58,6 +57,10 @@ from .spawn import (
     spawn,
     start_processes,
 )
+
+if _typing.TYPE_CHECKING:
+    from ._publishing import Publication, attach, publish
+    from ._shared_list import SharedList
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -132,10 +135,27 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _Any:
-    """Whatever else this version of torch.multiprocessing has."""
-    if name in ("cuda", "metrics", "pool", "profiler", "queue", "ray"):
-        return __import__(f"{__name__}.{name}", fromlist=[name])
+_LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
+_LAZY_NAMES = {
+    "Publication": "_publishing",
+    "SharedList": "_shared_list",
+    "attach": "_publishing",
+    "publish": "_publishing",
+}
+
+
+def __dir__() -> list[str]:
+    """Without the submodules that are not loaded: a tool that fetches every name would fail on a missing extra."""
+    return sorted({*globals(), *_LAZY_NAMES})
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """What loads on first use, and whatever else this version of torch.multiprocessing has."""
+    if name in _LAZY_SUBMODULES:
+        return _importlib.import_module(f".{name}", __name__)
+    if name in _LAZY_NAMES:
+        globals()[name] = getattr(_importlib.import_module(f".{_LAZY_NAMES[name]}", __name__), name)
+        return globals()[name]
     if not name.startswith("__") and hasattr(_torch_multiprocessing, name):
         return getattr(_torch_multiprocessing, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,6 +23,20 @@ def test_import_starts_nothing_and_prints_nothing():
     assert run_script(program) == ""
 
 
+def test_names_that_load_on_first_use_are_listed_before_it():
+    program = """
+        import sys
+        import zerolink_mp as mp
+
+        assert set(mp.__all__) <= set(dir(mp))
+        assert not {"zerolink_mp._publishing", "zerolink_mp._shared_list"} & set(sys.modules)
+        from zerolink_mp import *
+
+        assert publish is mp.publish and list(SharedList([1])) == [1]
+    """
+    assert run_script(program) == ""
+
+
 def test_disabled_package_behaves_as_torch_and_keeps_its_own_calls():
     program = """
         import multiprocessing.queues
