@@ -33,7 +33,7 @@ class _Bytes:
     view: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _share, (bytes(self.view[:]),)
+        return share_bytes, (bytes(self.view[:]),)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -70,7 +70,7 @@ class _TorchBytes(_Bytes):
         self.view = _StorageView(storage)
 
 
-def _share(data: bytes | memoryview) -> _Bytes:
+def share_bytes(data: bytes | memoryview) -> _Bytes:
     if ENABLED:
         return PooledBytes.of(data)
     shared = _TorchBytes(torch.UntypedStorage(len(data)).share_memory_())
@@ -123,7 +123,7 @@ class SharedList(Sequence[T]):
             offsets.append(file.tell())
         self._length, self._offsets_at = len(offsets) - 1, file.tell()
         file.write(offsets)
-        self._bytes = _share(file.getbuffer())
+        self._bytes = share_bytes(file.getbuffer())
 
     def __len__(self) -> int:
         return self._length

@@ -88,12 +88,12 @@ def reserve(pool: Pool, nbytes: int) -> None:
             raise _refusal(pool, nbytes, lib.ZL_LIMIT)
     slab_bytes = 2 << 20
     pool.change_settings(reserved_bytes=max(before, nbytes + 2 * slab_bytes))
-    slabs = []
+    leases = []
     try:
         for start in range(0, nbytes, slab_bytes):
-            slabs.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_SCOPE))
+            leases.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_SCOPE))
     except BaseException:
         pool.change_settings(reserved_bytes=before)
         raise
     finally:
-        slabs.clear()
+        leases.clear()

@@ -18,6 +18,12 @@ class Holder(NamedTuple):
     held_blocks: int
 
 
+def ranked_holders(rows: Any, count: int) -> list[Holder]:
+    """The first `count` of an array of ``zl_holder_t``, with the one that holds most first."""
+    holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in rows[0:count]]
+    return sorted(holders, key=lambda holder: -holder.held_bytes)
+
+
 class Pool:
     """A view of a ``zl_pool_t``. It is valid for the home pool, and for any other while a lease on it lives."""
 
@@ -98,5 +104,4 @@ class Pool:
     def holders(self) -> list[Holder]:
         """The members, with the one that holds most first. A block counts for each process that holds it."""
         rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
-        holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in rows[0 : lib.zl_holders(self.c, rows)]]
-        return sorted(holders, key=lambda holder: -holder.held_bytes)
+        return ranked_holders(rows, lib.zl_holders(self.c, rows))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import PoolExhaustedError
 from .extension import ffi, lib, native
 from .failures import error_for
-from .pool import Holder, Pool
+from .pool import Holder, Pool, ranked_holders
 
 if TYPE_CHECKING:
     from .._locker import Locker
@@ -66,8 +66,7 @@ def change_limits(pool: Pool, device: int, **fields: int) -> None:
 
 def holders(pool: Pool, device: int) -> list[Holder]:
     rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
-    count = lib.zl_device_holders(pool.c, device, rows)
-    return sorted((Holder(r.pid, r.held_bytes, r.held_blocks) for r in rows[0:count]), key=lambda h: -h.held_bytes)
+    return ranked_holders(rows, lib.zl_device_holders(pool.c, device, rows))
 
 
 def info(slab: native.Lease) -> Any:

@@ -26,6 +26,12 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor, start_bytes: int = 0) -> Layout:
+        """With `start_bytes`, as it lies in a copy of its storage from that byte on."""
+        offset = int(tensor.storage_offset()) - start_bytes // tensor.itemsize
+        return cls(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+
 
 def seal(lease: native.Lease, start: int, end: int) -> bytes:
     """What follows a storage's handle when ``verify`` is on."""

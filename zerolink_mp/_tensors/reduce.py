@@ -92,7 +92,7 @@ class Envelope:
             return None
         torch.utils.hooks.warn_if_has_hooks(tensor)
         rebuild_storage, arguments = self._reduce_pooled(lease, span, was_pooled)
-        layout = rebuild.Layout(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        layout = rebuild.Layout.of(tensor)
         parameter = type(tensor) is torch.nn.Parameter
         return rebuild.strided_tensor, (Call(rebuild_storage, *arguments), layout, parameter, tensor.requires_grad)
 

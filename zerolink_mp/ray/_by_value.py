@@ -48,17 +48,12 @@ def copy_of(tensors: list[torch.Tensor]) -> Copy:
     index = {storage: at for at, storage in enumerate(spans)}
     return Copy(
         [Piece(pickle.PickleBuffer(_read(storage, *span)), _uuid(storage.device)) for storage, span in spans.items()],
-        [(index[t.untyped_storage()], layout_of(t, spans[t.untyped_storage()][0])) for t in tensors],
+        [(index[t.untyped_storage()], Layout.of(t, spans[t.untyped_storage()][0])) for t in tensors],
     )
 
 
 def checksums(tensors: list[torch.Tensor]) -> list[int]:
     return [zlib.crc32(_read(tensor.untyped_storage(), *placement.checked_span(tensor))) for tensor in tensors]
-
-
-def layout_of(tensor: torch.Tensor, start_bytes: int = 0) -> Layout:
-    offset = int(tensor.storage_offset()) - start_bytes // tensor.itemsize
-    return Layout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
 
 def _read(storage: torch.UntypedStorage, start: int, end: int) -> memoryview:

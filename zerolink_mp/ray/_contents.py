@@ -15,7 +15,7 @@ from ray.cloudpickle import CloudPickler
 from torch.multiprocessing import reductions as torch_reductions
 
 from .._memory import ENABLED, native
-from .._shared_list import PooledBytes, _share
+from .._shared_list import PooledBytes, share_bytes
 from .._tensors import rebuild, torch_compat
 from .._tensors.reduce import Reduced
 
@@ -73,7 +73,7 @@ def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, dev
 def _list_bytes(storage: torch.UntypedStorage) -> object:
     """What a SharedList keeps its items in."""
     lease = native.lease_of(storage) if ENABLED else None
-    return _share(buffer_over(bytes_of(storage, 0, storage.nbytes()))) if lease is None else PooledBytes(lease)
+    return share_bytes(buffer_over(bytes_of(storage, 0, storage.nbytes()))) if lease is None else PooledBytes(lease)
 
 
 def _sparse(parts: list[torch.Tensor], shape: torch.Size, layout: torch.layout, coalesced: bool) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import pickle
 import threading
 from typing import NamedTuple
@@ -12,15 +11,15 @@ import torch
 
 from .._errors import HandleError, IntegrityError, PoolExhaustedError
 from .._memory import ENABLED, home, lib, native
+from .._memory.log import logger
 from .._memory.statistics import Fallback, count, count_fallback
 from .._sharing import empty, is_pooled, share
 from .._tensors import pickling, placement, torch_compat
+from .._tensors.rebuild import Layout
 from .._tensors.reduce import Envelope
 from ..cuda._driver import CudaError
 from . import _by_value, _neighbours
 from ._contents import Contents, Skeleton, bytes_of
-
-logger = logging.getLogger("zerolink_mp")
 
 # From this size on, malloc unmaps a buffer when it is freed, and that takes as long as copying it did.
 _SLOW_FREE_BYTES = 32 << 20
@@ -161,7 +160,7 @@ def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
                 if (copy := _pooled_copy(storage)) is None:
                     return None
                 copies[storage] = copy
-            tensor = torch_compat.view_on_device(copies[storage], *_by_value.layout_of(tensor))
+            tensor = torch_compat.view_on_device(copies[storage], *Layout.of(tensor))
         pooled.append(tensor.detach())
     return pooled
 

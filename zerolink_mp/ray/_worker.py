@@ -57,10 +57,9 @@ class Worker:
     def copy_result(self, key: str) -> Parcel:
         return self._results[key].by_value()
 
-    def drop(self, *keys: str) -> None:
-        for key in keys:
-            self._results.pop(key, None)
-            held.pop(key, None)
+    def drop(self, key: str) -> None:
+        self._results.pop(key, None)
+        held.pop(key, None)
 
     def stats(self, device: Device) -> Stats:
         return stats(device)
