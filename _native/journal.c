@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-enum { SPINS = 200, RECHECK_NS = 20 * 1000 * 1000 };
+enum { SPINS = 500, RECHECK_NS = 20 * 1000 * 1000 };
 
 /* A death in here leaves the rest of the journal for the next owner. */
 static void undo(zl_pool_t *pool, zl_journal_t *journal) {
@@ -28,9 +28,20 @@ static void repair(zl_pool_t *pool) {
     pthread_mutex_consistent(&header->mutex);
 }
 
+/* A try takes the mutex's cache line away from its owner, and a look does not. */
+static bool looks_taken(const pthread_mutex_t *mutex) {
+#ifdef __GLIBC__
+    return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_RELAXED) != 0;
+#else
+    return !mutex;
+#endif
+}
+
 static int acquire(pthread_mutex_t *mutex) {
     int result;
-    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS; spin++) zl_pause();
+    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS;)
+        do zl_pause();
+        while (++spin < SPINS && looks_taken(mutex));
     /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
     while (result != 0 && result != EOWNERDEAD) {
         struct timespec until;

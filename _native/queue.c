@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -13,8 +14,10 @@
 
 enum {
     RECHECK_NS = 50 * 1000 * 1000, /* the process that should wake us, or that was woken in our place, may be killed */
-    MAX_SPIN_NS = 60 * 1000,
-    PROBE_EVERY = 32,
+    SPIN_NS = 150 * 1000,
+    LOST_TURN_NS = 1000 * 1000,
+    MOST_RESTS = 31,
+    RESTS_AFTER_LOST_TURN = 255,
 };
 
 static zl_queue_t *queue_of(const zl_port_t *port) { return zl_address(port->pool, port->queue); }
@@ -138,19 +141,26 @@ void zl_queue_watch(zl_port_t *port) {
 
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)queue_of(port)->events[event]; }
 
-/* Spinning pays only while the other side has a core. So the budget halves with each miss, and now and then a full
- * spin looks whether things have changed. */
+/* The spin yields. If the other side shares our core it runs at once, and since both stay runnable the scheduler soon
+ * parts them; two processes that wake each other in turn can stay on one core for good, with another one idle.
+ * Each miss doubles the number of waits that go straight to sleep. A yield that lost a whole turn to some busy process
+ * costs far more, so it earns a long rest. */
 static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64_t timeout_ns) {
-    uint32_t budget_ns = port->spin_ns;
-    uint64_t spin_ns = zl_min(timeout_ns, port->waits++ % PROBE_EVERY ? budget_ns : MAX_SPIN_NS);
-    for (uint64_t until_ns = zl_now_ns() + spin_ns; zl_now_ns() < until_ns; zl_pause()) {
-        if ((uint32_t)*word != epoch) {
-            port->spin_ns = MAX_SPIN_NS;
-            return true;
-        }
+    uint32_t rests_left = port->rests_left;
+    if (rests_left) {
+        port->rests_left = rests_left - 1;
+        return false;
     }
-    port->spin_ns = budget_ns / 2;
-    return false;
+    uint64_t start_ns = zl_now_ns(), spent_ns = 0;
+    bool changed;
+    while (!(changed = (uint32_t)*word != epoch) && spent_ns < zl_min(timeout_ns, SPIN_NS)) {
+        sched_yield();
+        spent_ns = zl_now_ns() - start_ns;
+    }
+    bool lost_turn = spent_ns > LOST_TURN_NS;
+    uint32_t rests = changed && !lost_turn ? 0 : 2 * port->rests + 1;
+    port->rests_left = port->rests = (uint32_t)zl_min(rests, lost_turn ? RESTS_AFTER_LOST_TURN : MOST_RESTS);
+    return changed;
 }
 
 static bool add_sleepers(_Atomic uint64_t *word, uint32_t epoch, uint64_t amount) {

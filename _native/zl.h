@@ -159,7 +159,7 @@ typedef struct zl_port { /* one process's end of a queue */
     zl_pool_t *pool;
     uint32_t queue;
     int bell; /* an eventfd that is readable while the queue has messages, once someone watches it */
-    _Atomic uint32_t spin_ns, waits;
+    _Atomic uint32_t rests, rests_left; /* waits that skip the spin */
 } zl_port_t;
 
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity);
