@@ -1,6 +1,7 @@
 /* Which pages of the data area have memory behind them: warming new ones and giving free ones back. */
 #include <errno.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@
 #define MADV_COLLAPSE 25
 #endif
 
+enum { TWO_THREAD_PAGES = 8192 };
 enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096 }; /* bounds on the work done in one hold of the lock */
 
 /* The bits of the bitmap word around `page` that lie in [page, end). */
@@ -70,18 +72,45 @@ static int advise(zl_pool_t *pool, uint32_t first, uint32_t pages, int advice) {
     return madvise(pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)pages * ZL_PAGE_BYTES, advice);
 }
 
+typedef struct warming {
+    zl_pool_t *pool;
+    zl_range_t range;
+    _Atomic uint32_t next_slab;
+    _Atomic bool refused;
+} warming_t;
+
 /* Neither call changes a byte, so it does not matter that others may be using parts of a slab. */
-static zl_status_t populate(zl_pool_t *pool, zl_range_t range) {
-    for (uint32_t page = range.first, end = range.first + range.pages, pages; page < end; page += pages) {
-        pages = (uint32_t)zl_min(end - page, ZL_SLAB_PAGES - page % ZL_SLAB_PAGES);
+static void *populate_slabs(void *argument) {
+    warming_t *work = argument;
+    zl_pool_t *pool = work->pool;
+    uint32_t end = work->range.first + work->range.pages;
+    for (uint32_t slab; !work->refused && (slab = work->next_slab++ * ZL_SLAB_PAGES) < end;) {
+        uint32_t page = (uint32_t)zl_max(slab, work->range.first), pages = (uint32_t)zl_min(end, slab + ZL_SLAB_PAGES) - page;
         ZL_STEP("warm");
         /* The kernel collapses only a range that has a page already. */
         if (pages == ZL_SLAB_PAGES && !advise(pool, page, 1, MADV_POPULATE_WRITE) &&
             !advise(pool, page, pages, MADV_COLLAPSE))
             continue;
-        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) return ZL_NO_MEMORY;
+        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) work->refused = true;
     }
-    return ZL_OK;
+    return NULL;
+}
+
+/* Faulting pages in is slower than copying into them, so a large range gets a second thread, which takes no signals. */
+static zl_status_t populate(zl_pool_t *pool, zl_range_t range) {
+    warming_t work = {pool, range, range.first / ZL_SLAB_PAGES, false};
+    pthread_t helper;
+    bool helped = false;
+    if (range.pages >= TWO_THREAD_PAGES) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        helped = !pthread_create(&helper, NULL, populate_slabs, &work);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
+    populate_slabs(&work);
+    if (helped) pthread_join(helper, NULL);
+    return work.refused ? ZL_NO_MEMORY : ZL_OK;
 }
 
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
