@@ -89,8 +89,8 @@ def load_and_start_reading(message):
 def test_order_holds_through_a_process_that_only_passes_it_on(asynchronous, start_peer):
     middle, last = start_peer(), start_peer()
     middle.call(keep, x=unfinished())
+    threading.Timer(0.3, standins.release).start()
     last.call(load_and_start_reading, middle.call(pass_on_from_a_side_stream, "x"))
-    standins.release()
     assert last.call(read, "seen") == [NEW]
 
 
@@ -221,6 +221,34 @@ def test_a_stream_that_waits_for_a_killed_sender_is_freed_and_the_loss_reported(
     with pytest.raises(mp.HandleError, match=r"cannot send: .*died before"):
         dumps(storage)
     assert values(pickle.loads(dumps(new(MIB, NEW)))) == [NEW]
+
+
+@on_standins
+@pytest.mark.filterwarnings("ignore:a CUDA tensor's sender")
+def test_a_storage_is_not_passed_on_while_its_sender_may_yet_leave_it_incomplete(asynchronous, start_peer):
+    peer = start_peer()
+    storage = peer.call(unfinished)
+    (killer := threading.Timer(0.3, kill, [peer.process])).start()
+    with pytest.raises(mp.HandleError, match=r"cannot send: .*died before"):
+        dumps(storage)
+    killer.join()
+    assert mp.stats().fallback_reasons == {"cuda_host_wait": 1}
+
+
+def receive_and_watch(message):
+    warnings.simplefilter("ignore")
+    keep(x=pickle.loads(message))
+
+
+@on_standins
+def test_a_storage_is_not_passed_on_when_another_receiver_frees_the_stream(asynchronous, start_peer, monkeypatch):
+    sender, other = start_peer(), start_peer()
+    monkeypatch.setattr(_progress, "_review_waits", lambda: None)
+    storage = sender.call(unfinished)
+    other.call(receive_and_watch, sender.call(dump_unfinished))
+    kill(sender.process)
+    with pytest.raises(mp.HandleError, match=r"cannot send: .*died before"):
+        dumps(storage)
 
 
 def send_asynchronously_in_a_moment():

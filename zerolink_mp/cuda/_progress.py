@@ -17,6 +17,7 @@ import threading
 import time
 import warnings
 import weakref
+from collections.abc import Iterator
 from multiprocessing import util
 from typing import NamedTuple
 
@@ -170,21 +171,41 @@ def _review_waits() -> None:
     seen = _waits[:]
     lost = {board for board in {waiting.board for waiting in seen} if board.has_lost_sender()}
     unmet = [waiting for waiting in seen if not waiting.board.has_reached(waiting.counter, waiting.number)]
-    _waits[: len(seen)] = [waiting for waiting in unmet if waiting.board not in lost]
     for board, index, _, weak in (broken := [waiting for waiting in unmet if waiting.board in lost]):
         if (storage := weak()) is not None:
             storage._zerolink_lost_sender = board.pid  # type: ignore[attr-defined]
         count(lib.ZL_INTEGRITY_FAILURES)
         _unreported[:] = [_LOST.format(board.pid)]
         board.counters[index] |= _ABANDONED
+    # Only now, so that a send on another thread finds either the wait or the mark.
+    _waits[: len(seen)] = [waiting for waiting in unmet if waiting.board not in lost]
     for pid in {waiting.board.pid for waiting in broken}:
         with contextlib.suppress(RuntimeWarning):  # made an error by a filter; the next send or receipt raises anyway
             warnings.warn(_LOST.format(pid), RuntimeWarning, stacklevel=1)
 
 
+def _unmet_waits(storage: torch.UntypedStorage) -> Iterator[_Wait]:
+    for waiting in _waits[:]:
+        if waiting.storage() is storage and not waiting.board.has_reached(waiting.counter, waiting.number):
+            yield waiting
+
+
+def is_pending(storage: torch.UntypedStorage) -> bool:
+    """Whether a received storage still depends on its sender's staying alive."""
+    return any(_unmet_waits(storage))
+
+
+def _lost_sender(storage: torch.UntypedStorage) -> int | None:
+    """Another receiver's watcher may let our stream go before ours has marked the storage."""
+    for waiting in _unmet_waits(storage):
+        if waiting.board.counters[waiting.counter] & _ABANDONED:
+            return waiting.board.pid
+    return getattr(storage, "_zerolink_lost_sender", None)
+
+
 def raise_for_losses(storage: torch.UntypedStorage | None = None) -> None:
     """A stream that was let go after its sender's death has read wrong bytes. That must not pass unnoticed."""
-    if (pid := getattr(storage, "_zerolink_lost_sender", None)) is not None:
+    if storage is not None and (pid := _lost_sender(storage)) is not None:
         _unreported.clear()
         raise HandleError("cannot send: " + _LOST.format(pid))
     if _unreported:

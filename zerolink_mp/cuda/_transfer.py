@@ -57,7 +57,10 @@ def _reduce(
     envelope: Envelope, storage: torch.UntypedStorage, lease: native.Lease, span: tuple[int, int], copied: bool
 ) -> Reduced:
     verify = bool(home().settings().verify)
-    promise = _order_before_receipt(envelope, lease, on_host=verify)
+    # If the storage's sender died, our stream would be let go and would keep our promise over incomplete data.
+    if (pending := _progress.is_pending(storage)) and not verify:
+        count_fallback(Fallback.cuda_host_wait)
+    promise = _order_before_receipt(envelope, lease, on_host=verify or pending)
     _progress.raise_for_losses(storage)
     handle = envelope.offer(lease, b"")
     count(lib.ZL_TENSORS_SENT)
