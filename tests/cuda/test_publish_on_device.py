@@ -9,6 +9,8 @@ from buffers import wait_for_live_bytes
 from cuda_support import program
 from support import MIB, forget, keep, kept, kill, mp
 
+from zerolink_mp.cuda import vmm
+
 pytestmark = pytest.mark.tiers("sim", "gpu")
 on_sim = pytest.mark.tiers("sim")
 
@@ -131,6 +133,51 @@ def test_the_copy_follows_queued_work_and_is_done_on_return(mode, start_peer, na
         assert standins.pending(stream)
         with mp.publish(name, original):
             assert peer.call(attach_and_keep, name) == [2] * 4
+
+
+@on_sim
+def test_the_copy_follows_a_stream_declared_on_a_tensor_that_is_not_pooled(mode, name):
+    original, later, side = filled(1), filled(2), torch.cuda.Stream()
+    mp.publish(name, original)  # the first use of a device waits for its own reasons
+    with standins.held(side):
+        with torch.cuda.stream(side):
+            original.copy_(later, non_blocking=True)
+        mp.cuda.record_stream(original, side)
+        with mp.publish(name, original):
+            assert mp.attach(name).tolist() == [2] * 4
+
+
+def unfinished():
+    tensor, later = mp.share(filled(1)), filled(2)
+    standins.hold()
+    return tensor.copy_(later, non_blocking=True)
+
+
+@on_sim
+@pytest.mark.filterwarnings("ignore:a CUDA tensor's sender")
+def test_what_a_killed_sender_left_incomplete_is_not_published(asynchronous, start_peer, name):
+    peer = start_peer()
+    tensor = peer.call(unfinished)
+    kill(peer.process)
+    with pytest.raises(mp.HandleError, match="died before its GPU work"):
+        mp.publish(name, tensor)
+    with pytest.raises(KeyError):
+        mp.attach(name)
+
+
+def test_publishing_beside_a_capture_leaves_it_valid(mode, name):
+    moved, captured = mp.share(filled(1)), mp.share(filled(2))
+    graph, side, outside = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.Stream()
+    mp.cuda.record_stream(captured, side)
+    with torch.cuda.graph(graph, stream=side):
+        captured.copy_(moved)
+        with torch.cuda.stream(outside):
+            published = mp.publish(name, moved)
+            with pytest.raises(vmm.CudaError, match="Cannot publish a CUDA tensor while"):
+                mp.publish(name, captured)
+    graph.replay()
+    with published:
+        assert mp.attach(name).tolist() == captured.tolist() == [1] * 4
 
 
 def test_a_full_device_refuses_and_the_old_version_stands(pool, name):

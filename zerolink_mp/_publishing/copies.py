@@ -30,19 +30,25 @@ def on_host(storage: torch.UntypedStorage) -> native.Lease:
 
 def on_gpu(storage: torch.UntypedStorage) -> native.Lease:
     """Waits for the copy, so that no reader depends on work that the publisher's death could cut short."""
-    from ..cuda import _placement, _streams
+    from ..cuda import _placement, _progress, _streams, _torch
 
     ordinal = storage.device.index
     if (copy := _placement.new_storage(ordinal, storage.nbytes())) is None:
         raise no_pool_on(storage.device)
     lease, stream = native.lease_of(copy), _streams.current(ordinal)
     assert lease is not None
-    with addresses.gate:
-        if (source := native.lease_of(storage)) is not None:
-            _streams.join(stream, tuple(source.streams))
-        _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
-        _streams.synchronise([stream])
-    return lease
+    try:
+        with addresses.gate:
+            source = native.lease_of(storage)
+            writers = _streams.named(_torch.declared_streams(storage) if source is None else source.streams)
+            _streams.refuse_capture("publish a CUDA tensor", writers)
+            _streams.join(stream, writers)
+            _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
+            _streams.synchronise([stream])
+        _progress.raise_for_losses(storage)
+        return lease
+    finally:
+        del lease, copy  # or a traceback would hold the block
 
 
 def no_pool_on(device: torch.device) -> RuntimeError:
