@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import threading
+import time
 import warnings
 
 import buffers
@@ -102,6 +103,40 @@ def test_a_feeder_thread_waits_for_the_callers_stream(mode):
         buffers.fill(storage, NEW)
         queue.put(storage)
     assert values(queue.get()) == [NEW]
+
+
+@pytest.mark.tiers("sim")
+def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode):
+    queue, storage, other, side = multiprocessing.Queue(), new(MIB, OLD), new(MIB), Stream()
+    standins.hold(side)
+    with side:
+        buffers.fill(storage, NEW)
+    with Stream().capturing():
+        buffers.fill(other, NEW)
+        queue.put(storage)
+        time.sleep(0.3)
+    assert values(queue.get(timeout=10)) == [NEW]
+
+
+def test_a_feeder_thread_outwaits_a_capture_on_the_storages_stream(mode):
+    queue, storage, side = multiprocessing.Queue(), new(MIB, OLD), Stream()
+    side.declare(storage)
+    with side.capturing():
+        buffers.fill(storage, NEW)
+        queue.put(storage)
+        time.sleep(0.3)
+    assert values(queue.get(timeout=10)) == [OLD]
+
+
+@on_standins
+@pytest.mark.filterwarnings("ignore:a CUDA tensor's sender")
+def test_a_feeder_thread_sends_the_error_in_place_of_an_incomplete_storage(asynchronous, start_peer):
+    queue, peer = multiprocessing.Queue(), start_peer()
+    storage = peer.call(unfinished)
+    kill(peer.process)
+    queue.put(storage)
+    with pytest.raises(mp.HandleError, match=r"cannot send: .*died before"):
+        queue.get(timeout=10)
 
 
 def queue_a_read_and_drop(message, where):

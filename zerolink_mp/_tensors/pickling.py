@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions as torch_reductions
 
-from .._errors import PoolExhaustedError
+from .._errors import HandleError, PoolExhaustedError
 from .._memory import arguments
 from .._memory.family import Call
 from . import rebuild, worker
@@ -103,7 +103,7 @@ def install() -> None:
         except Exception as error:
             if (loader := worker.current()) and loader.is_feeder_thread():
                 return standard_dumps(cls, loader.report_of_failure(obj), protocol)
-            if isinstance(error, PoolExhaustedError) and _is_feeder_that_drops_failures():
+            if isinstance(error, PoolExhaustedError | HandleError) and _is_feeder_that_drops_failures():
                 return standard_dumps(cls, Call(rebuild.failure, error), protocol)
             raise
 

@@ -98,7 +98,8 @@ def _place(storage: torch.UntypedStorage, tensor: torch.Tensor | None, only_user
         return lease
     if (gpu := _gpus.usable(ordinal := storage.device.index)) is None:
         return Fallback.cuda_unavailable
-    _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
+    if not is_pickling_for_another_thread():
+        _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
     if (lease := _segments.window_on(storage, ordinal)) is not None:
         return lease
     if addresses.may_be_kept(storage):

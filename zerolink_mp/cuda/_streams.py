@@ -1,6 +1,7 @@
 """Streams and events within one process. A stream is the pair of its GPU's ordinal and its handle."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ _LEGACY = 1  # what torch means by 0, which a variable can make the bindings rea
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _CAPTURE_IMPLICIT = 906
+_CAPTURE_POLL_SECONDS = 0.002
 
 _spare_events: defaultdict[int, list[Any]] = defaultdict(list)
 
@@ -102,6 +104,13 @@ def synchronise_device(ordinal: int) -> bool:
         with _driver.context(ordinal):
             _driver.call("cuCtxSynchronize")
         return True
+
+
+def synchronise_devices_of(streams: set[Stream]) -> None:
+    """Outwaits any capture, so the caller must neither have the gate nor be the thread that captures."""
+    for ordinal in {ordinal for ordinal, _ in streams}:
+        while any(map(is_capturing, streams)) or not synchronise_device(ordinal):
+            time.sleep(_CAPTURE_POLL_SECONDS)
 
 
 def active_ordinals() -> list[int]:

@@ -39,17 +39,19 @@ def _order_before_receipt(envelope: Envelope, lease: native.Lease, on_host: bool
     """Waits for the block's work, or returns a promise that the receiver can wait for."""
     gpu, stream = _gpus.usable(lease.ordinal), _streams.current(lease.ordinal)
     streams = {stream, *_streams.named(lease.streams)}
-    _streams.refuse_capture("send a CUDA tensor", streams)
+    if not (for_another_thread := _placement.is_pickling_for_another_thread()):
+        _streams.refuse_capture("send a CUDA tensor", streams)
     lease.streams.add(stream)
-    if _placement.is_pickling_for_another_thread():
-        _streams.synchronise_device(lease.ordinal)
-    elif gpu is not None and gpu.has_counters and not on_host:
+    if gpu is not None and gpu.has_counters and not (on_host or for_another_thread):
         _streams.join(stream, streams)
         if (promise := _progress.promise(envelope, stream)) is not None:
             return promise
     if _gpus.mode() == "vmm" and not on_host:
         count_fallback(Fallback.cuda_host_wait)
-    _streams.synchronise(streams)
+    if for_another_thread:
+        _streams.synchronise_devices_of(streams)
+    else:
+        _streams.synchronise(streams)
     return None
 
 
