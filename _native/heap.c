@@ -27,9 +27,23 @@ void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
     zl_buddy_give(pool, heap, 0, pool->space_pages);
 }
 
+/* The smallest run whose first `pages` lie within a slab; failing that, the lowest, which a last partial page may serve. */
+static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders,
+                                                             uint32_t pages) {
+    uint32_t lowest = ZL_NO_PAGE;
+    for (; orders; orders &= orders - 1) {
+        for (uint32_t run = heap->free_runs[zl_lowest_bit(orders)]; run != ZL_NO_PAGE; run = pool->pages[run].next) {
+            if (run + pages <= pool->end_page) return run;
+            if (run < lowest) lowest = run;
+        }
+    }
+    return lowest;
+}
+
 /* The smallest run that is already warm, among the first few of each order; failing that, the smallest. */
 static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders, uint32_t pages) {
-    for (uint32_t left = pool->resident ? orders : 0; left; left &= left - 1) { /* a slab is warm all over */
+    if (!pool->resident) return choose_run_in_slab(pool, heap, orders, pages); /* a slab is warm all over */
+    for (uint32_t left = orders; left; left &= left - 1) {
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
         for (int tried = 0; run != ZL_NO_PAGE && tried < WARM_CANDIDATES; tried++, run = pool->pages[run].next)
             if (zl_resident_pages(pool, run, 1) && zl_resident_pages(pool, run, pages) == pages) return run;

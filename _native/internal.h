@@ -34,6 +34,7 @@ struct zl_pool {
     char *data;
     uint64_t file_bytes;
     uint32_t space_pages, max_blocks, max_tickets;
+    uint32_t end_page; /* in a slab's view of its heap, the whole pages that the slab has; 0 in a pool */
 
     /* This process's references to each block. Its hold bit is set while the count is above 0, and the count moves
      * between 0 and 1 only under the lock. */

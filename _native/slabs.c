@@ -9,7 +9,11 @@ enum { MIN_SHIFT = 3 }; /* the heap aligns to 64 units, and CUDA libraries expec
 
 /* The pool as the heap's code must see it to work on a slab: other pages, the same journal. */
 static zl_pool_t heap_view(const zl_pool_t *pool, zl_slab_t *slab) {
-    return (zl_pool_t){.header = pool->header, .journal = pool->journal, .pages = slab->pages, .space_pages = ZL_SLAB_HEAP_PAGES};
+    return (zl_pool_t){.header = pool->header,
+                       .journal = pool->journal,
+                       .pages = slab->pages,
+                       .space_pages = ZL_SLAB_HEAP_PAGES,
+                       .end_page = (uint32_t)((slab->size_bytes >> slab->shift) / ZL_PAGE_BYTES)};
 }
 
 static uint64_t units(const zl_slab_t *slab, uint64_t size_bytes) { return ((size_bytes - 1) >> slab->shift) + 1; }
@@ -100,15 +104,17 @@ static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, u
     return ZL_OK;
 }
 
-/* The heap spans a power of two, so it may offer a place beyond the slab's end. The caller rolls a failure back. */
+/* The heap spans a power of two, so when the slab is full it offers a place beyond the end. The caller rolls a failure back. */
 static zl_status_t take(zl_pool_t *pool, uint32_t index, uint64_t size_bytes, uint32_t *block) {
     zl_slab_t *slab = zl_slab_at(pool, index);
     zl_pool_t view = heap_view(pool, slab);
     zl_block_t place = {.size_bytes = units(slab, size_bytes)};
-    uint32_t new_pages;
+    uint32_t new_pages = 0;
     if (!slab->blocks && slab->heap.used_pages && place.size_bytes > ZL_SMALL_BYTES) zl_heap_free_empty_spans(&view, &slab->heap);
     if (zl_heap_alloc(&view, &slab->heap, &place, &new_pages) || (place.offset << slab->shift) + size_bytes > slab->size_bytes)
         return ZL_NO_SPACE;
+    /* A span across the end would never fill, and would go on offering its outer slots when there is room elsewhere. */
+    if (place.size_bytes <= ZL_SMALL_BYTES && new_pages && place.run && place.run + new_pages > view.end_page) return ZL_NO_SPACE;
     return add_block(pool, index, place.offset << slab->shift, place.run, size_bytes, block);
 }
 

@@ -113,6 +113,21 @@ def test_reserved_memory_stays_and_serves_any_size():
         mp.reserve("200M", device=0).result()
 
 
+@pytest.mark.parametrize(
+    ("slab_mib", "block_mib", "blocks", "freed", "wanted"),
+    [(96, 8, 12, 8, [KIB, 8 * MIB, 17 * MIB]), (258, 1, 258, 200, [MIB] * 100)],
+    ids=["runs", "slots"],
+)
+def test_a_slab_of_any_size_serves_from_what_was_freed(slab_mib, block_mib, blocks, freed, wanted):
+    mp.reserve(slab_mib * MIB, device=0).result()
+    storages = [new(block_mib * MIB) for _ in range(blocks)]
+    slab = native.lease_of(storages[0]).slab
+    del storages[:freed]
+    wait_for_live_bytes((blocks - freed) * block_mib * MIB)
+    added = [new(nbytes) for nbytes in wanted]
+    assert {native.lease_of(storage).slab for storage in added} == {slab}
+
+
 @on_standins
 def test_growth_that_fails_half_way_leaves_nothing():
     _gpus.usable(0)
