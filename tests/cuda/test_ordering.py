@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 import warnings
+import weakref
 
 import buffers
 import pytest
@@ -194,6 +195,28 @@ def test_one_slow_stream_holds_back_only_its_own_blocks(pool):
             buffers.fill(slow, NEW)
         del slow, quick
         assert mp.stats(0).live_bytes == MIB
+    wait_for_live_bytes(0)
+
+
+class Buffer:
+    pass
+
+
+def is_alive(name):
+    return kept[name]() is not None
+
+
+@on_standins
+def test_a_forked_child_lets_go_of_dropped_blocks_and_frees_no_buffer_of_torchs(pool, start_peer):
+    storage, buffer = new(MIB), Buffer()
+    with standins.held():
+        buffers.fill(storage, NEW)
+        _reaper.keep(buffer, [_streams.current(0)])
+        keep(buffer=weakref.ref(buffer))
+        del storage, buffer
+        assert mp.stats(0).live_bytes == MIB
+        child = start_peer()
+    assert child.call(is_alive, "buffer")
     wait_for_live_bytes(0)
 
 

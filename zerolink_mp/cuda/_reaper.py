@@ -187,6 +187,8 @@ def _after_fork() -> None:
         _bell = None
         native.take_dropped(_dropped)
         _dropped.clear()
+        # Freeing one of torch's buffers would call CUDA, which a forked child must not.
+        outlive_interpreter([job.kept for job in _jobs if not isinstance(job.kept, native.Lease)])
         _jobs.clear()
 
 
