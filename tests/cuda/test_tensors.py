@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import threading
+from concurrent import futures
 
 import pytest
 import standins
@@ -363,6 +364,20 @@ def test_a_first_send_during_a_capture_raises_and_leaves_it_valid(mode):
             dumps(target)
     graph.replay()
     assert target.tolist() == list(range(24))
+
+
+def test_rays_copy_for_another_node_outwaits_a_capture(pool):
+    pytest.importorskip("ray")
+    from zerolink_mp.ray import _contents, _parcels, _transport
+
+    source, target, graph = counting(), torch.zeros(24).cuda(), torch.cuda.CUDAGraph()
+    _transport._shipments["id"] = _parcels.Shipment(_contents.take_apart(source), verify=False)
+    with futures.ThreadPoolExecutor(1) as spare_thread, torch.cuda.graph(graph):
+        target.copy_(source)
+        copying = spare_thread.submit(_transport._copy_from_actor, None, "id")
+        futures.wait([copying], timeout=0.3)
+    graph.replay()
+    assert copying.result().open().assemble().tolist() == target.tolist() == list(range(24))
 
 
 @pytest.fixture(params=["swap", "no swap"])

@@ -71,6 +71,21 @@ def torch_is_capturing() -> bool:
     return any(map(is_capturing, tuple(addresses.capture_streams)))
 
 
+@contextmanager
+def between_captures() -> Iterator[None]:
+    """Has the gate at a time when torch is not capturing. Not for the thread that captures: it would wait for good."""
+    while True:
+        with addresses.gate:
+            try:
+                capturing = torch_is_capturing()
+            except _driver.CudaUnavailableError:  # torch works without the bindings, and then there is no asking
+                capturing = False
+            if not capturing:
+                yield
+                return
+        time.sleep(_CAPTURE_POLL_SECONDS)
+
+
 def refuse_capture(action: str, streams: Iterable[Stream]) -> None:
     if any(map(is_capturing, streams)):
         raise _driver.CudaError(

@@ -21,6 +21,7 @@ from ray.experimental import (
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .._errors import LeaseExpiredError
+from ..cuda import _streams
 from . import _by_value
 from ._contents import take_apart
 from ._parcels import Parcel, Shipment, claim, is_verifying, this_node
@@ -54,7 +55,12 @@ def _pickled_handle(actor_id: str | None) -> bytes | None:
 
 
 def _copy_from_actor(actor: object, obj_id: str) -> Parcel | None:
-    return None if (shipment := _shipments.get(obj_id)) is None else shipment.by_value()
+    """Runs on the spare thread, where reading a GPU would invalidate a capture that the actor's own code is making."""
+    if (shipment := _shipments.get(obj_id)) is None:
+        return None
+    on_gpu = any(tensor.is_cuda for tensor in shipment.contents.tensors)
+    with _streams.between_captures() if on_gpu else contextlib.nullcontext():
+        return shipment.by_value()
 
 
 def _copy_from_pool(parcel: Parcel) -> Parcel | None:
