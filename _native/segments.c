@@ -7,7 +7,7 @@
 
 #define EXPORTED __attribute__((visibility("default"), used))
 
-enum { MAX_ORDINALS = 64, LOCATION_DEVICE = 1, READ_WRITE = 3 };
+enum { MAX_ORDINALS = 64, LOCATION_DEVICE = 1, READ_WRITE = 3, OUT_OF_MEMORY = 2 };
 
 typedef struct node {
     zl_segment_t segment;
@@ -42,9 +42,17 @@ static int grant(const zl_driver_t *driver, const zl_segment_t *segment, int ord
     return driver->cuMemSetAccess(segment->address, segment->size_bytes, description, 1);
 }
 
+/* Their memory is free only once each process has unmapped them, which takes Python and so cannot be awaited here. */
+static void retire_empty_slabs(const zl_source_t *source) {
+    zl_sweep(source->pool, true);
+    zl_device_trim(source->pool, source->device, true);
+}
+
 static bool map(const zl_source_t *source, int ordinal, zl_segment_t *segment) {
     const zl_driver_t *driver = &source->driver;
-    if (driver->cuMemCreate(&segment->handle, segment->size_bytes, source->properties, 0)) return false;
+    int status = driver->cuMemCreate(&segment->handle, segment->size_bytes, source->properties, 0);
+    if (status == OUT_OF_MEMORY) retire_empty_slabs(source);
+    if (status) return false;
     if (!driver->cuMemAddressReserve(&segment->address, segment->size_bytes, source->granularity_bytes, 0, 0)) {
         if (!driver->cuMemMap(segment->address, segment->size_bytes, 0, segment->handle, 0)) {
             if (!grant(driver, segment, ordinal)) {
@@ -83,8 +91,7 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
     node->segment.size_bytes = zl_round_up(size_bytes, source->granularity_bytes);
     bool recorded = record(source, &node->segment), mapped = false;
     if (!recorded) {
-        zl_sweep(source->pool, true);
-        zl_device_trim(source->pool, source->device, true);
+        retire_empty_slabs(source);
         recorded = record(source, &node->segment);
     }
     if (recorded && !source->driver.cuCtxPushCurrent(source->context)) {

@@ -1,5 +1,6 @@
 """Real CUDA tensors. Data is made on the host and only copied, since the stand-ins run no kernels."""
 
+import contextlib
 import multiprocessing
 import pickle
 import threading
@@ -434,6 +435,19 @@ def test_use_pool_keeps_to_the_limit(pool):
     with mp.cuda.use_pool(), pytest.raises(torch.OutOfMemoryError):
         torch.empty(16 * MIB, dtype=torch.uint8, device="cuda")
     assert mp.stats("cuda").resident_bytes == 0
+
+
+@on_sim
+def test_use_pool_on_a_full_gpu_gives_the_empty_slabs_back(pool, monkeypatch):
+    monkeypatch.setenv("CUDA_STANDIN_MEMORY_BYTES", str(128 * MIB))
+    mp.configure(limit="1G", cache_limit="1G", device="cuda")
+    mp.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+    wait_for_live_bytes(0)
+    with mp.cuda.use_pool():
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(60 * MIB, dtype=torch.uint8, device="cuda")
+        wait_until(lambda: standins.used_bytes() < 100 * MIB, 10)
+        assert mp.is_pooled(torch.empty(60 * MIB, dtype=torch.uint8, device="cuda"))
 
 
 @on_sim
