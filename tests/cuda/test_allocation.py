@@ -10,7 +10,7 @@ from buffers import Stream, new, values, wait_for_live_bytes
 from cuda_support import on_standins
 from support import KIB, MIB, die, finish, forget, keep, mp, start, wait_until
 
-from zerolink_mp._memory import home, native, slabs
+from zerolink_mp._memory import home, lib, native, slabs
 from zerolink_mp.cuda import _gpus, vmm
 from zerolink_mp.cuda._group import copy_between
 
@@ -159,6 +159,15 @@ def test_the_slab_of_a_process_killed_while_growing_comes_back():
     assert standins.used_bytes() == SLAB
     mp.empty_cache()
     assert (standins.used_bytes(), slabs.locker(home()).keys()) == (0, [])
+
+
+@on_standins
+def test_a_slab_that_c_retires_and_nobody_has_mapped_leaves_the_locker():
+    finish(start(mp.get_context("fork"), new, MIB))
+    gpu = _gpus.usable(0)
+    wait_for_live_bytes(0)
+    assert lib.zl_device_trim(home().c, gpu.number, True) == SLAB
+    wait_until(lambda: standins.used_bytes() == 0, 10)
 
 
 @on_standins

@@ -130,6 +130,9 @@ def _close_unused() -> None:
     for device in slabs.devices(pool):
         slabs.trim(pool, device)
         retirements += slabs.record(pool, device).retirements
+    # C retires slabs without telling the locker. A job that only pins has no locker, and asking would start one.
+    if retirements != _retirements_seen and any(record.retirements for _, record in slabs.gpus(pool)):
+        slabs.drop_unwanted_descriptors(pool)
     for key in [key for key in _mapped if key[0] != pool.address or retirements != _retirements_seen]:
         _close_if_unused(_mapped[key])
     _retirements_seen = retirements
