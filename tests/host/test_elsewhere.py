@@ -30,3 +30,13 @@ def test_tensors_go_the_way_of_torch(setback, warnings):
         print(len(caught), mp.stats().live_bytes)
     """
     assert run_script(source).split() == ["True", "True", "False", str(warnings), "0"]
+
+
+def test_the_cuda_package_and_the_command_import_without_unix():
+    source = f"""
+        import os, psutil, sys, torch
+        {WITHOUT_UNIX}
+        import zerolink_mp.cuda, zerolink_mp._cli
+        print(zerolink_mp.cuda.vmm.CudaError.__name__)
+    """
+    assert run_script(source).split() == ["CudaError"]

@@ -271,4 +271,5 @@ def _reset_after_fork() -> None:
 
 
 _lockers: "weakref.WeakSet[Locker]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_reset_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -8,11 +8,9 @@ given, so a slow member can bring back neither an older value nor a key that was
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
-import resource
 import selectors
 import socket
 import struct
@@ -65,6 +63,8 @@ def receive(connection: socket.socket) -> tuple[Message, int | None]:
 
 
 def has_members(pool_fd: int) -> bool:
+    import fcntl  # not on Windows, where this module must still import
+
     query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _FIRST_MEMBER_BYTE, _MEMBER_BYTES, 0)
     return bool(_FLOCK.unpack(fcntl.fcntl(pool_fd, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
 
@@ -187,6 +187,8 @@ class _Server:
 
 def main(name: str, pool_fd: int) -> None:
     """Exit once a locker has the name. Binding decides between rivals, and the winner serves in an orphaned child."""
+    import resource  # not on Windows, where this module must still import
+
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         listener.bind("\0" + name)

@@ -162,4 +162,5 @@ def _note_fork() -> None:
     _forked = _bindings is not None
 
 
-os.register_at_fork(after_in_child=_note_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,6 +43,8 @@ _retirements_seen = 0
 
 
 def add(mapped: Mapped) -> Mapped:
+    import resource  # not on Windows, where this module must still import
+
     lib.zl_note_gpu_use(Pool(mapped.slab.pool).c)
     _reaper.start()
     _mapped[mapped.slab.pool, mapped.slab.block] = mapped
@@ -141,4 +142,5 @@ def _close_unused() -> None:
 
 
 _reaper.chores.append(_close_unused)
-os.register_at_fork(after_in_child=_mapped.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_mapped.clear)

@@ -192,4 +192,5 @@ def _after_fork() -> None:
         _jobs.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

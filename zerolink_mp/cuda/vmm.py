@@ -373,4 +373,5 @@ def _close_inherited_descriptors() -> None:
 
 
 _open_descriptors: set[Descriptor] = set()
-os.register_at_fork(after_in_child=_close_inherited_descriptors)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_descriptors)
