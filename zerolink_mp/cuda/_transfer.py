@@ -95,7 +95,7 @@ def reduce_tensor(envelope: Envelope, tensor: torch.Tensor) -> Reduced | None:
         return None
     torch.utils.hooks.warn_if_has_hooks(tensor)
     function, arguments = _reduce(envelope, tensor.untyped_storage(), lease, span, lease.address != address)
-    layout = rebuild.Layout(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+    layout = rebuild.Layout.of(tensor)
     parameter = type(tensor) is torch.nn.Parameter
     return rebuild_tensor, (Call(function, *arguments), layout, parameter, tensor.requires_grad)
 
