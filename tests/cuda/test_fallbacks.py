@@ -98,6 +98,12 @@ def test_the_benchmark_says_why_it_cannot_use_a_gpu(capsys, monkeypatch):
 @pytest.mark.tiers("sim", "gpu")
 def test_the_benchmark_runs_both_contestants_and_names_the_gpu():
     command = [sys.executable, "-m", "zerolink_mp", "bench", "--quick", "--json", "--rows", "cuda-vmm"]
-    document = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    for _ in range(3):
+        run = subprocess.run(command, capture_output=True, text=True)
+        # Torch's own CUDA IPC now and then crashes in its feeder thread. A crash of ours gets no second try.
+        if not ("under torch" in run.stderr and "SIGSEGV" in run.stderr):
+            break
+    assert run.returncode == 0, run.stderr
+    document = json.loads(run.stdout)
     assert document["machine"]["gpu"] == vmm.device(0).name
     assert [sorted(result["medians"]) for result in document["results"]] == [["torch", "zerolink_mp"]]

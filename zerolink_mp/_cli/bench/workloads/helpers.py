@@ -20,6 +20,15 @@ def _serve(target: Callable[..., None], control: Connection, *arguments: Any) ->
         os.kill(os.getppid(), signal.SIGTERM)
 
 
+def _fail_if_a_helper_crashed(*_: object) -> None:
+    try:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return
+    if ended is not None and ended.si_code != os.CLD_EXITED:
+        raise RuntimeError(f"the process at the far end was ended by {signal.Signals(ended.si_status).name}")
+
+
 def orders(control: Connection) -> Iterator[Any]:
     """In a helper: report that it is ready, then yield each order until it is dismissed."""
     control.send("ready")
@@ -29,6 +38,7 @@ def orders(control: Connection) -> Iterator[Any]:
 @contextlib.contextmanager
 def helper(transport: Transport, target: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
     """Run ``target(control, *arguments)`` in a child, and give the other end of ``control`` once it is ready."""
+    signal.signal(signal.SIGCHLD, _fail_if_a_helper_crashed)
     control, far_end = transport.context.Pipe()
     process = transport.context.Process(target=_serve, args=(target, far_end, *arguments), daemon=True)
     process.start()
