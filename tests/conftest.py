@@ -11,6 +11,7 @@ import gc
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import time
 from multiprocessing import forkserver, resource_sharer, resource_tracker
@@ -56,6 +57,8 @@ def take_private_dev_shm():
 
 
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: runs at full scale; skipped without --slow")
     config.addinivalue_line("markers", "isolated: runs in a fork of its own, with a fresh pool and the leak checks")
     config.addinivalue_line("markers", "watchdog(seconds): the time limit of an isolated test")
