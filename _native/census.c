@@ -197,7 +197,8 @@ static bool count_tensors(const walk_t *walk) {
     if (!pairs) return false;
     for (uint32_t index = 1; index < walk->pool->header->tickets_end; index++) {
         zl_ticket_t ticket = ticket_at(walk, index);
-        if (walk->row_of[ticket.owner]) pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
+        if (walk->row_of[ticket.owner])
+            pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
     }
     qsort(pairs, count, sizeof *pairs, compare_pairs);
     for (size_t i = 0, last_unread = 0; i < count; i++) {

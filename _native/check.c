@@ -3,9 +3,9 @@
 
 #include "internal.h"
 
-#define REQUIRE(condition)                       \
-    do {                                         \
-        if (!(condition)) return #condition;     \
+#define REQUIRE(condition)                   \
+    do {                                     \
+        if (!(condition)) return #condition; \
     } while (0)
 
 typedef struct tally {
@@ -62,7 +62,9 @@ static const char *check_runs(const zl_pool_t *pool, tally_t *tally) {
     for (uint32_t run = 0, pages; run < pool->space_pages; run += pages) {
         const zl_page_t *page = &pool->pages[run];
         unsigned detail = page->tag & ZL_RUN_DETAIL, state = page->tag - detail;
-        REQUIRE(state == ZL_RUN_USED || detail < (state == ZL_RUN_FREE ? ZL_ORDERS : state == ZL_RUN_SPAN ? ZL_CLASSES : 0));
+        REQUIRE(state == ZL_RUN_USED || detail < (state == ZL_RUN_FREE   ? ZL_ORDERS
+                                                  : state == ZL_RUN_SPAN ? ZL_CLASSES
+                                                                         : 0));
         pages = state == ZL_RUN_FREE ? 1u << detail : page->pages;
         REQUIRE(pages && pages <= pool->space_pages - run);
         if (state == ZL_RUN_FREE) {

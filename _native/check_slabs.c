@@ -42,7 +42,8 @@ static const char *check_slab(const zl_pool_t *pool, uint32_t index, extent_t *e
 static const char *check_device(const zl_pool_t *pool, uint32_t index, extent_t *extents) {
     const zl_device_t *device = &pool->header->devices[index];
     zl_device_t sum = {0};
-    for (uint32_t ticket = device->scope ? pool->blocks[device->scope].first : 0; ticket; ticket = pool->tickets[ticket].next) {
+    for (uint32_t ticket = device->scope ? pool->blocks[device->scope].first : 0; ticket;
+         ticket = pool->tickets[ticket].next) {
         uint32_t slab = pool->tickets[ticket].block;
         REQUIRE(pool->blocks[slab].kind == ZL_SLAB && pool->blocks[slab].service == ZL_IN_SERVICE);
         REQUIRE(zl_slab_at(pool, slab)->device == index);

@@ -16,7 +16,9 @@ static unsigned class_of(uint32_t size_bytes) {
     return 4 * (shift - 5) + (last >> shift) - 4;
 }
 
-static uint32_t slot_count(unsigned size_class) { return (uint32_t)zl_min(64, SPAN_BYTES / zl_class_bytes(size_class)); }
+static uint32_t slot_count(unsigned size_class) {
+    return (uint32_t)zl_min(64, SPAN_BYTES / zl_class_bytes(size_class));
+}
 
 uint64_t zl_class_slots(unsigned size_class) { return UINT64_MAX >> (64 - slot_count(size_class)); }
 
@@ -27,9 +29,10 @@ void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
     zl_buddy_give(pool, heap, 0, pool->space_pages);
 }
 
-/* The smallest run whose first `pages` lie within a slab; failing that, the lowest, which a last partial page may serve. */
-static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders,
-                                                             uint32_t pages) {
+/* The smallest run whose first `pages` lie within a slab; failing that, the lowest, which a last partial page may
+ * serve. */
+static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *pool, const zl_heap_t *heap,
+                                                             uint32_t orders, uint32_t pages) {
     uint32_t lowest = ZL_NO_PAGE;
     for (; orders; orders &= orders - 1) {
         for (uint32_t run = heap->free_runs[zl_lowest_bit(orders)]; run != ZL_NO_PAGE; run = pool->pages[run].next) {
@@ -83,8 +86,8 @@ static zl_status_t take_slot(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block
 
 zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages) {
     bool small = block->size_bytes <= ZL_SMALL_BYTES;
-    zl_status_t status =
-        small ? take_slot(pool, heap, block, new_pages) : take_run(pool, heap, block->size_bytes, &block->run, new_pages);
+    zl_status_t status = small ? take_slot(pool, heap, block, new_pages)
+                               : take_run(pool, heap, block->size_bytes, &block->run, new_pages);
     if (status) return status;
     if (!small) block->offset = (uint64_t)block->run * ZL_PAGE_BYTES;
     if (zl_is_payload(block->kind)) {

@@ -98,7 +98,7 @@ void zl_after_fork_in_parent(zl_pool_t *pool);
 void zl_after_fork_in_child(zl_pool_t *pool);
 
 /* members.c */
-zl_status_t zl_lock_as_member(zl_pool_t *pool);                    /* locks only if it returns ZL_OK */
+zl_status_t zl_lock_as_member(zl_pool_t *pool);                   /* locks only if it returns ZL_OK */
 zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd); /* under the process lock alone */
 bool zl_become(zl_pool_t *pool, uint32_t member, int fd);         /* likewise */
 bool zl_is_dead(int fd, uint32_t member);                         /* without either lock */
@@ -137,7 +137,7 @@ void zl_slab_free(zl_pool_t *pool, const zl_block_t *block);
 const char *zl_check_slabs(const zl_pool_t *pool); /* check_slabs.c */
 
 /* records.c */
-uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes); /* 0 when the table is full */
+uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes);            /* 0 when the table is full */
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */
 void zl_end_ticket(zl_pool_t *pool, uint32_t ticket);
 void zl_unreference(zl_pool_t *pool, uint32_t block);

@@ -33,15 +33,17 @@ static bool looks_taken(const pthread_mutex_t *mutex) {
 #ifdef __GLIBC__
     return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_RELAXED) != 0;
 #else
-    return !mutex;
+    (void)mutex;
+    return false;
 #endif
 }
 
 static int acquire(pthread_mutex_t *mutex) {
     int result;
-    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS;)
+    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS;) {
         do zl_pause();
         while (++spin < SPINS && looks_taken(mutex));
+    }
     /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
     while (result != 0 && result != EOWNERDEAD) {
         struct timespec until;

@@ -22,11 +22,11 @@ static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, con
     atomic_signal_fence(memory_order_seq_cst);
 }
 
-#define ZL_SET(pool, field, value)                                                                     \
-    do {                                                                                               \
-        _Static_assert(sizeof(field) == 4 || sizeof(field) == 8, "the journal keeps 4 or 8 bytes");    \
-        zl_note(pool, &(field), sizeof(field), __func__);                                              \
-        (field) = (value);                                                                             \
+#define ZL_SET(pool, field, value)                                                                  \
+    do {                                                                                            \
+        _Static_assert(sizeof(field) == 4 || sizeof(field) == 8, "the journal keeps 4 or 8 bytes"); \
+        zl_note(pool, &(field), sizeof(field), __func__);                                           \
+        (field) = (value);                                                                          \
     } while (0)
 
 #define ZL_ADD(pool, field, amount) ZL_SET(pool, field, (field) + (amount))

@@ -108,7 +108,7 @@ typedef struct zl_member {
 typedef struct zl_queue {
     uint64_t capacity, length, unfinished;
     uint32_t watched;
-    uint64_t puts; /* for reports only, so not journalled */
+    uint64_t puts;     /* for reports only, so not journalled */
     uint32_t finishes; /* how often `unfinished` has come down to 0 */
     /* Low half: an epoch, which is the futex. High half: at least the number of sleepers. Changed without the lock. */
     _Alignas(64) _Atomic uint64_t events[ZL_EVENTS];

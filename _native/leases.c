@@ -21,7 +21,8 @@ void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     if (ticket_to_end) zl_end_ticket(pool, ticket_to_end);
     zl_commit(pool);
     /* At 0 no other thread has a reference to copy or drop, so a plain store will do. */
-    if (!add_unless(&pool->references[block], 1, 0)) atomic_store_explicit(&pool->references[block], 1, memory_order_relaxed);
+    if (!add_unless(&pool->references[block], 1, 0))
+        atomic_store_explicit(&pool->references[block], 1, memory_order_relaxed);
 }
 
 void zl_unhold(zl_pool_t *pool, uint32_t block) {
@@ -101,7 +102,8 @@ void zl_name(zl_pool_t *pool, uint32_t block, zl_handle_t *handle) {
 static uint32_t outbox(zl_pool_t *pool) {
     zl_member_t *member = &pool->members[pool->member];
     if (!member->outbox_ticket) {
-        uint32_t scope = zl_new_block(pool, ZL_SCOPE, 0), ticket = scope ? zl_new_ticket(pool, scope, ZL_ROOT, false) : 0;
+        uint32_t scope = zl_new_block(pool, ZL_SCOPE, 0),
+                 ticket = scope ? zl_new_ticket(pool, scope, ZL_ROOT, false) : 0;
         if (!ticket) return 0;
         ZL_SET(pool, member->outbox_ticket, ticket);
     }

@@ -36,7 +36,9 @@ static bool gpu_work_has_ended(zl_member_t *member) {
     if (fd >= 0) close(fd);
     text[length > 0 ? length : 0] = 0;
     const char *fields = strrchr(text, ')');
-    if (fields && sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &threads) == 2 &&
+    if (fields &&
+        sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &threads) ==
+            2 &&
         state == 'Z' && threads <= 1)
         return true;
     if (!member->found_dead_ns) member->found_dead_ns = zl_now_ns();
@@ -127,7 +129,8 @@ static void recover(zl_pool_t *pool, uint32_t index) {
         while (holds[word]) {
             uint32_t block = word * 64 + zl_lowest_bit(holds[word]);
             ZL_SUB(pool, holds[word], zl_bit(block));
-            if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab) ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
+            if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab)
+                ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
             zl_unreference(pool, block);
             zl_commit(pool);
         }

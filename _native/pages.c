@@ -85,13 +85,15 @@ static void *populate_slabs(void *argument) {
     zl_pool_t *pool = work->pool;
     uint32_t end = work->range.first + work->range.pages;
     for (uint32_t slab; !work->refused && (slab = work->next_slab++ * ZL_SLAB_PAGES) < end;) {
-        uint32_t page = (uint32_t)zl_max(slab, work->range.first), pages = (uint32_t)zl_min(end, slab + ZL_SLAB_PAGES) - page;
+        uint32_t page = (uint32_t)zl_max(slab, work->range.first),
+                 pages = (uint32_t)zl_min(end, slab + ZL_SLAB_PAGES) - page;
         ZL_STEP("warm");
         /* The kernel collapses only a range that has a page already. */
         if (pages == ZL_SLAB_PAGES && !advise(pool, page, 1, MADV_POPULATE_WRITE) &&
             !advise(pool, page, pages, MADV_COLLAPSE))
             continue;
-        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) work->refused = true;
+        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT))
+            work->refused = true;
     }
     return NULL;
 }

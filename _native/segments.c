@@ -56,7 +56,8 @@ static bool map(const zl_source_t *source, int ordinal, zl_segment_t *segment) {
     if (!driver->cuMemAddressReserve(&segment->address, segment->size_bytes, source->granularity_bytes, 0, 0)) {
         if (!driver->cuMemMap(segment->address, segment->size_bytes, 0, segment->handle, 0)) {
             if (!grant(driver, segment, ordinal)) {
-                for (uint64_t peers = source->peers; peers; peers &= peers - 1) grant(driver, segment, (int)zl_lowest_bit(peers));
+                for (uint64_t peers = source->peers; peers; peers &= peers - 1)
+                    grant(driver, segment, (int)zl_lowest_bit(peers));
                 return true;
             }
             driver->cuMemUnmap(segment->address, segment->size_bytes);
@@ -71,8 +72,8 @@ static bool record(const zl_source_t *source, zl_segment_t *segment) {
     uint32_t slab;
     segment->pool = source->pool;
     if (zl_alloc(source->pool, ZL_SLAB_RECORD_BYTES, ZL_SLAB, true, &slab)) return false;
-    zl_status_t status =
-        zl_slab_open(source->pool, slab, source->device, segment->size_bytes, ZL_SLAB_LENT, segment->size_bytes, &segment->block);
+    zl_status_t status = zl_slab_open(source->pool, slab, source->device, segment->size_bytes, ZL_SLAB_LENT,
+                                      segment->size_bytes, &segment->block);
     zl_release(source->pool, slab);
     return !status;
 }

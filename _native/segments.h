@@ -1,7 +1,8 @@
 /* The allocator that torch.cuda.MemPool calls for its segments. Each segment is a lent slab (slabs.h).
  *
  * Torch calls with its allocator's lock held, and another thread may want that lock while it has the GIL. So nothing
- * here may call Python: it hands over the driver's functions beforehand, and exports a segment when it is first sent. */
+ * here may call Python: it hands over the driver's functions beforehand, and exports a segment when it is first sent.
+ */
 #ifndef ZL_SEGMENTS_H
 #define ZL_SEGMENTS_H
 

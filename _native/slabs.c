@@ -3,7 +3,7 @@
 
 enum { MIN_SHIFT = 3 }; /* the heap aligns to 64 units, and CUDA libraries expect the 512 bytes that torch gives */
 
-#define FOR_EACH_SLAB(pool, device, ticket) \
+#define FOR_EACH_SLAB(pool, device, ticket)                                                    \
     for (uint32_t ticket = (device)->scope ? (pool)->blocks[(device)->scope].first : 0, next_; \
          ticket && (next_ = (pool)->tickets[ticket].next, true); ticket = next_)
 
@@ -92,9 +92,11 @@ static void account(zl_pool_t *pool, zl_slab_t *slab, const zl_block_t *block, i
     if (host->live_bytes > host->peak_bytes) ZL_SET(pool, host->peak_bytes, host->live_bytes);
 }
 
-static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, uint32_t run, uint64_t size_bytes, uint32_t *out) {
+static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, uint32_t run, uint64_t size_bytes,
+                             uint32_t *out) {
     zl_slab_t *slab = zl_slab_at(pool, index);
-    if (!(*out = zl_new_block(pool, slab->device == ZL_PINNED ? ZL_DATA : ZL_DEVICE_DATA, size_bytes))) return ZL_NO_BLOCKS;
+    if (!(*out = zl_new_block(pool, slab->device == ZL_PINNED ? ZL_DATA : ZL_DEVICE_DATA, size_bytes)))
+        return ZL_NO_BLOCKS;
     zl_block_t *block = &pool->blocks[*out];
     block->slab = index;
     block->offset = zl_slab_base(pool, index) + offset;
@@ -104,17 +106,21 @@ static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, u
     return ZL_OK;
 }
 
-/* The heap spans a power of two, so when the slab is full it offers a place beyond the end. The caller rolls a failure back. */
+/* The heap spans a power of two, so when the slab is full it offers a place beyond the end. The caller rolls a failure
+ * back. */
 static zl_status_t take(zl_pool_t *pool, uint32_t index, uint64_t size_bytes, uint32_t *block) {
     zl_slab_t *slab = zl_slab_at(pool, index);
     zl_pool_t view = heap_view(pool, slab);
     zl_block_t place = {.size_bytes = units(slab, size_bytes)};
     uint32_t new_pages = 0;
-    if (!slab->blocks && slab->heap.used_pages && place.size_bytes > ZL_SMALL_BYTES) zl_heap_free_empty_spans(&view, &slab->heap);
-    if (zl_heap_alloc(&view, &slab->heap, &place, &new_pages) || (place.offset << slab->shift) + size_bytes > slab->size_bytes)
+    if (!slab->blocks && slab->heap.used_pages && place.size_bytes > ZL_SMALL_BYTES)
+        zl_heap_free_empty_spans(&view, &slab->heap);
+    if (zl_heap_alloc(&view, &slab->heap, &place, &new_pages) ||
+        (place.offset << slab->shift) + size_bytes > slab->size_bytes)
         return ZL_NO_SPACE;
     /* A span across the end would never fill, and would go on offering its outer slots when there is room elsewhere. */
-    if (place.size_bytes <= ZL_SMALL_BYTES && new_pages && place.run && place.run + new_pages > view.end_page) return ZL_NO_SPACE;
+    if (place.size_bytes <= ZL_SMALL_BYTES && new_pages && place.run && place.run + new_pages > view.end_page)
+        return ZL_NO_SPACE;
     return add_block(pool, index, place.offset << slab->shift, place.run, size_bytes, block);
 }
 
@@ -139,7 +145,7 @@ zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes,
     zl_status_t status = size_bytes ? zl_lock_as_member(pool) : ZL_NO_SPACE;
     if (status) return status;
     status = ZL_NO_SPACE;
-    FOR_EACH_SLAB(pool, &pool->header->devices[device], ticket) {
+    FOR_EACH_SLAB (pool, &pool->header->devices[device], ticket) {
         uint32_t slab = pool->tickets[ticket].block;
         if (!may_serve(zl_slab_at(pool, slab), size_bytes, last_resort)) continue;
         if ((status = take(pool, slab, size_bytes, block))) zl_rollback(pool);
@@ -204,7 +210,7 @@ uint64_t zl_device_trim(zl_pool_t *pool, uint32_t index, int all) {
     uint64_t cache_bytes = index == ZL_PINNED ? pool->header->settings.cache_limit_bytes : device->cache_limit_bytes;
     uint64_t room_bytes = all ? 0 : zl_max(cache_bytes, device->reserved_bytes);
     if (all) ZL_SET(pool, device->reserved_bytes, 0);
-    FOR_EACH_SLAB(pool, device, ticket) {
+    FOR_EACH_SLAB (pool, device, ticket) {
         zl_block_t *record = &pool->blocks[pool->tickets[ticket].block];
         const zl_slab_t *slab = zl_slab_at(pool, pool->tickets[ticket].block);
         if (slab->blocks) continue;

@@ -18,13 +18,14 @@ typedef enum zl_slab_use {
     ZL_SLAB_LENT    /* a segment of torch's allocator, which decides what lies where */
 } zl_slab_use_t;
 
-/* Invariant: resident_bytes is the size of the slabs in `scope`, and the live figures sum their blocks, without windows. */
+/* Invariant: resident_bytes is the size of the slabs in `scope`, and the live figures sum their blocks, without
+ * windows. */
 typedef struct zl_device {
     uint64_t uuid[2];
     uint64_t limit_bytes, cache_limit_bytes, reserved_bytes;
     uint64_t live_bytes, live_blocks, peak_bytes, resident_bytes;
     uint64_t retirements; /* so that a process need not look at each of its mappings */
-    uint32_t scope; /* 0: this record is unused */
+    uint32_t scope;       /* 0: this record is unused */
 } zl_device_t;
 
 typedef struct zl_slab_info {
@@ -54,7 +55,8 @@ zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes,
 /* Puts a new ZL_SLAB block in service and, unless `first_bytes` is 0, allocates from it before anyone can trim it. */
 zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t slab, uint32_t device, uint64_t size_bytes, zl_slab_use_t use,
                          uint64_t first_bytes, uint32_t *block);
-/* A block over part of a lent slab. It keeps the slab in service, and its maker must keep torch from reusing the part. */
+/* A block over part of a lent slab. It keeps the slab in service, and its maker must keep torch from reusing the part.
+ */
 zl_status_t zl_slab_window(zl_pool_t *pool, uint32_t slab, uint64_t offset, uint64_t size_bytes, uint32_t *block);
 zl_status_t zl_slab_hold(zl_pool_t *pool, uint32_t inner, uint32_t *block); /* the slab that `inner` lies in */
 

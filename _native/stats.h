@@ -31,8 +31,8 @@ typedef struct zl_backlog_row {
     uint32_t block;
     uint64_t generation;
     uint64_t messages, capacity, puts; /* of a queue */
-    uint64_t tensors, bytes; /* on any device */
-    uint32_t holders; /* the processes that have the queue or scope, or the sender of an outbox */
+    uint64_t tensors, bytes;           /* on any device */
+    uint32_t holders;                  /* the processes that have the queue or scope, or the sender of an outbox */
     int64_t pids[ZL_NAMED_HOLDERS];
 } zl_backlog_row_t;
 

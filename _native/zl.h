@@ -32,13 +32,13 @@ typedef enum zl_status {
 } zl_status_t;
 
 typedef enum zl_kind {
-    ZL_DATA = 1, /* a user's bytes */
-    ZL_MESSAGE,  /* one queue item; its tickets hold the blocks that it mentions */
-    ZL_QUEUE,    /* its tickets are the unread messages, oldest first */
-    ZL_SCOPE,    /* no bytes: it only owns tickets, which end with it */
-    ZL_SLAB,     /* describes a slab: see slabs.h */
+    ZL_DATA = 1,    /* a user's bytes */
+    ZL_MESSAGE,     /* one queue item; its tickets hold the blocks that it mentions */
+    ZL_QUEUE,       /* its tickets are the unread messages, oldest first */
+    ZL_SCOPE,       /* no bytes: it only owns tickets, which end with it */
+    ZL_SLAB,        /* describes a slab: see slabs.h */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
-    ZL_PROGRESS  /* counters that a process's GPU streams write */
+    ZL_PROGRESS     /* counters that a process's GPU streams write */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -99,8 +99,8 @@ size_t zl_holders(zl_pool_t *pool, zl_holder_t holders[ZL_MAX_MEMBERS]);
 void zl_sweep(zl_pool_t *pool, int force);
 
 /* pages.c */
-void zl_trim(zl_pool_t *pool);        /* down to the cache limit, if above it */
-void zl_empty_cache(zl_pool_t *pool); /* every free page */
+void zl_trim(zl_pool_t *pool);                       /* down to the cache limit, if above it */
+void zl_empty_cache(zl_pool_t *pool);                /* every free page */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a block, up to the next huge page */
 
 /* leases.c */
@@ -120,8 +120,8 @@ typedef struct zl_handle {
     uint16_t magic, version;
     uint32_t block;
     uint64_t pool_id, generation, ticket_serial;
-    uint32_t ticket;  /* 0 when the message that carries the handle holds the block */
-    int32_t pid, fd;  /* where a stranger may find the pool */
+    uint32_t ticket; /* 0 when the message that carries the handle holds the block */
+    int32_t pid, fd; /* where a stranger may find the pool */
     uint32_t extra_bytes;
     uint64_t check;
 } zl_handle_t;

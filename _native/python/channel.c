@@ -30,7 +30,8 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
         if (status == ZL_OK) return 1;
         if (status != ZL_AGAIN) return zl_raise(status, channel->port.pool), -1;
         uint64_t now_ns = zl_now_ns();
-        if (!deadline_ns) deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
+        if (!deadline_ns)
+            deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
         if (now_ns >= deadline_ns) return 0;
         if (PyErr_CheckSignals()) return -1;
         if (!waiting) waiting = ZL_TRACE_BEGIN("wait");
@@ -69,7 +70,8 @@ static PyObject *deliver(channel_t *channel, parcel_t parcel, PyObject *timeout)
 static bool is_temporary(PyObject *item) { return Py_Version < 0x030E0000 && Py_REFCNT(item) == 2; }
 
 static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
-    static zl_plain_t *spare; /* too large for a small thread's stack; taken while in use, since put() can be re-entered */
+    static zl_plain_t
+        *spare; /* too large for a small thread's stack; taken while in use, since put() can be re-entered */
     if (!zl_expect_arguments(count, 2)) return NULL;
     zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
     if (!plain) return PyErr_NoMemory();
@@ -98,7 +100,8 @@ static zl_lease_t *gather(zl_pool_t *pool, PyObject *parts) {
     Py_buffer *buffers = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *buffers);
     if (!buffers) return count < 0 ? NULL : (zl_lease_t *)PyErr_NoMemory();
     uint64_t size_bytes = 0;
-    for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS); taken++)
+    for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS);
+         taken++)
         size_bytes += (uint64_t)buffers[taken].len;
     zl_lease_t *message = taken == count ? zl_lease_allocate(pool, size_bytes, ZL_MESSAGE) : NULL;
     for (Py_ssize_t i = 0, at = 0; message && i < count; at += buffers[i++].len)
@@ -116,7 +119,8 @@ static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_
     for (zl_lease_t *lease; taken < count && (lease = zl_as_lease(PyList_GetItem(args[1], taken))); taken++)
         blocks[taken] = lease->block;
     PyObject *result = NULL;
-    if (taken == count) result = deliver(channel, (parcel_t){gather(channel->port.pool, args[0]), blocks, (size_t)count}, args[2]);
+    if (taken == count)
+        result = deliver(channel, (parcel_t){gather(channel->port.pool, args[0]), blocks, (size_t)count}, args[2]);
     PyMem_Free(blocks);
     return result;
 }
@@ -124,7 +128,8 @@ static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_
 static zl_status_t try_get(channel_t *channel, void *message) { return zl_queue_get(&channel->port, message); }
 
 static PyObject *open_message(zl_lease_t *message) {
-    if (message->size_bytes && (unsigned char)message->address[0] == PICKLE_PROTO) return ZL_CALL(zl_hooks.loads, message);
+    if (message->size_bytes && (unsigned char)message->address[0] == PICKLE_PROTO)
+        return ZL_CALL(zl_hooks.loads, message);
     return zl_rebuild(message->address, message->size_bytes);
 }
 
@@ -148,7 +153,8 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
 
 /* The count may have come down to 0 and risen again while we slept. */
 static zl_status_t has_finished(channel_t *channel, void *finishes_before) {
-    bool finished = !zl_queue_unfinished(&channel->port) || zl_queue_finishes(&channel->port) != *(uint32_t *)finishes_before;
+    bool finished =
+        !zl_queue_unfinished(&channel->port) || zl_queue_finishes(&channel->port) != *(uint32_t *)finishes_before;
     return finished ? ZL_OK : ZL_AGAIN;
 }
 
@@ -225,7 +231,11 @@ int zl_install_channels(PyObject *module) {
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, channel_new}, {Py_tp_dealloc, channel_dealloc}, {Py_tp_members, members}, {Py_tp_methods, methods}, {0},
+        {Py_tp_new, channel_new},
+        {Py_tp_dealloc, channel_dealloc},
+        {Py_tp_members, members},
+        {Py_tp_methods, methods},
+        {0},
     };
     static PyType_Spec spec = {"zerolink_mp._native.Channel", sizeof(channel_t), 0, Py_TPFLAGS_DEFAULT, slots};
     static PyMethodDef functions[] = {{"new_queue", new_queue, METH_O, NULL}, {0}};

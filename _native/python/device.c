@@ -53,8 +53,9 @@ static void stop_deferring(void) { bell = -1; }
 static PyObject *take_dropped(PyObject *Py_UNUSED(module), PyObject *list) {
     for (dropped_t *entry = atomic_exchange(&dropped, NULL), *next; entry; entry = next) {
         zl_retain(entry->pool, entry->block); /* kept for good if memory runs out below */
-        PyObject *item = Py_BuildValue("NOiK", zl_lease_adopt(entry->pool, entry->block), entry->streams ? entry->streams : Py_None,
-                                       entry->ordinal, (unsigned long long)(uintptr_t)entry->stream);
+        PyObject *item =
+            Py_BuildValue("NOiK", zl_lease_adopt(entry->pool, entry->block), entry->streams ? entry->streams : Py_None,
+                          entry->ordinal, (unsigned long long)(uintptr_t)entry->stream);
         int failed = !item || PyList_Append(list, item);
         Py_XDECREF(item);
         if (failed) return NULL;

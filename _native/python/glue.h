@@ -13,9 +13,10 @@
 #include "internal.h"
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
-#define ZL_HOOKS(X)                                                                                                  \
-    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) X(view) \
-    X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error) X(allocate_pinned) X(pin)
+#define ZL_HOOKS(X)                                                                                           \
+    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) \
+    X(view) X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error)  \
+    X(allocate_pinned) X(pin)
 #define ZL_NAMES(X)                                                                                                  \
     X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer) X(data_ptr) X(dtype) X(is_neg) X(nbytes) X(requires_grad) \
     X(_cdata) X(_use_count) X(resizable) X(storage_offset) X(untyped_storage)
@@ -34,7 +35,7 @@ extern struct zl_names {
 /* module.c */
 void *zl_raise(zl_status_t status, zl_pool_t *pool); /* returns NULL */
 bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
-int zl_take_truth(PyObject *result);       /* these two consume `result`, and give -1 for NULL */
+int zl_take_truth(PyObject *result); /* these two consume `result`, and give -1 for NULL */
 int64_t zl_take_integer(PyObject *result);
 
 /* A profiler may bind `tracer`: tracer(phase) starts a phase, and returns what to call at its end. That call
@@ -42,11 +43,11 @@ int64_t zl_take_integer(PyObject *result);
 PyObject *zl_trace_begin(const char *phase);
 void zl_trace_end(PyObject *end, bool took_place);
 #define ZL_TRACE_BEGIN(phase) (ZL_OBSERVED && zl_hooks.tracer ? zl_trace_begin(phase) : NULL)
-#define ZL_TRACED(phase, ...)                                            \
-    do {                                                                 \
-        PyObject *end_ = ZL_TRACE_BEGIN(phase);                          \
-        __VA_ARGS__;                                                     \
-        if (end_) zl_trace_end(end_, true);                              \
+#define ZL_TRACED(phase, ...)                   \
+    do {                                        \
+        PyObject *end_ = ZL_TRACE_BEGIN(phase); \
+        __VA_ARGS__;                            \
+        if (end_) zl_trace_end(end_, true);     \
     } while (0)
 
 /* lease.c. A Lease is one reference to a block and one use of its pool. */

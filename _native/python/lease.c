@@ -118,7 +118,8 @@ static PyObject *lease_offer(zl_lease_t *lease, PyObject *const *args, Py_ssize_
     zl_lease_t *scope = args[1] == Py_None ? NULL : zl_as_lease(args[1]);
     if (args[1] != Py_None && !scope) return NULL;
     zl_handle_t handle;
-    zl_status_t status = zl_offer(lease->pool, lease->block, scope && scope->pool == lease->pool ? scope->block : 0, &handle);
+    zl_status_t status =
+        zl_offer(lease->pool, lease->block, scope && scope->pool == lease->pool ? scope->block : 0, &handle);
     if (status) return zl_raise(status, lease->pool);
     PyObject *bytes = seal(&handle, args[0]);
     if (!bytes) zl_retire(lease->pool, &handle);
@@ -203,17 +204,17 @@ int zl_install_leases(PyObject *module) {
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_dealloc, lease_dealloc}, {Py_tp_members, members}, {Py_tp_methods, methods}, {Py_bf_getbuffer, lease_buffer}, {0},
+        {Py_tp_dealloc, lease_dealloc},
+        {Py_tp_members, members},
+        {Py_tp_methods, methods},
+        {Py_bf_getbuffer, lease_buffer},
+        {0},
     };
     static PyType_Spec spec = {"zerolink_mp._native.Lease", sizeof(zl_lease_t), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     static PyMethodDef functions[] = {
-        {"allocate", ZL_FAST(allocate)},
-        {"try_allocate", try_allocate, METH_VARARGS, NULL},
-        {"claim", ZL_FAST(claim)},
-        {"retire", retire, METH_O, NULL},
-        {"forget_home", forget_home, METH_NOARGS, NULL},
-        {0},
+        {"allocate", ZL_FAST(allocate)},  {"try_allocate", try_allocate, METH_VARARGS, NULL}, {"claim", ZL_FAST(claim)},
+        {"retire", retire, METH_O, NULL}, {"forget_home", forget_home, METH_NOARGS, NULL},    {0},
     };
     zl_lease_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return !zl_lease_type || PyModule_AddType(module, zl_lease_type) || PyModule_AddFunctions(module, functions);

@@ -76,14 +76,14 @@ void zl_trace_end(PyObject *end, bool took_place) {
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), PyObject *hooks) {
     Py_ssize_t known = 0;
-#define BIND(name)                                                       \
-    {                                                                    \
+#define BIND(name)                                                                                \
+    {                                                                                             \
         PyObject *hook = hooks ? PyDict_GetItemString(hooks, #name) : NULL, *old = zl_hooks.name; \
-        if (hook) {                                                      \
-            zl_hooks.name = hook == Py_None ? NULL : Py_NewRef(hook);    \
-            Py_XDECREF(old);                                             \
-            known++;                                                     \
-        }                                                                \
+        if (hook) {                                                                               \
+            zl_hooks.name = hook == Py_None ? NULL : Py_NewRef(hook);                             \
+            Py_XDECREF(old);                                                                      \
+            known++;                                                                              \
+        }                                                                                         \
     }
     ZL_HOOKS(BIND)
     if (hooks && known != PyDict_Size(hooks)) return PyErr_Format(PyExc_TypeError, "unknown hook among %R", hooks);

@@ -75,7 +75,8 @@ static bool emit_object(walk_t *walk, PyObject *object, bool temporary, int dept
         int overflow;
         int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
         bool narrow = value == (int32_t)value;
-        return !overflow && (narrow ? emit(plain, "J", 1) : emit(plain, "\x8a\x08", 2)) && emit(plain, &value, narrow ? 4 : 8);
+        return !overflow && (narrow ? emit(plain, "J", 1) : emit(plain, "\x8a\x08", 2)) &&
+               emit(plain, &value, narrow ? 4 : 8);
     }
     if (PyFloat_CheckExact(object)) {
         union {
@@ -116,7 +117,9 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
     return 1;
 }
 
-static char *append(char *to, const void *bytes, size_t size_bytes) { return (char *)memcpy(to, bytes, size_bytes) + size_bytes; }
+static char *append(char *to, const void *bytes, size_t size_bytes) {
+    return (char *)memcpy(to, bytes, size_bytes) + size_bytes;
+}
 #define APPEND(to, literal) append(to, literal, sizeof literal - 1)
 
 static size_t handle_bytes(const zl_plain_tensor_t *entry) { return sizeof(zl_handle_t) + zl_view_bytes(&entry->view); }
@@ -132,7 +135,8 @@ static char *append_handle(char *to, const zl_plain_tensor_t *entry) {
 #define FIND_REBUILD "czerolink_mp._native\nrebuild\n" MEMOIZE "0"
 #define BEFORE_HANDLE "h\0C"
 #define AFTER_HANDLE TUPLE1 "R" MEMOIZE "0"
-_Static_assert(sizeof(zl_handle_t) + sizeof(zl_view_t) < 256 && ZL_PLAIN_TENSORS < 256, "lengths and indices are one byte");
+_Static_assert(sizeof(zl_handle_t) + sizeof(zl_view_t) < 256 && ZL_PLAIN_TENSORS < 256,
+               "lengths and indices are one byte");
 
 size_t zl_plain_bytes(const zl_plain_t *plain) {
     if (plain->is_tensor) return handle_bytes(plain->tensors);

@@ -99,7 +99,8 @@ static PyObject *known_storage(const zl_lease_t *lease, PyObject *key) {
  * What may start the garbage collector, and so let other threads run, comes before the look. */
 static PyObject *introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *key = key_of(lease), *weak = key ? PyWeakref_NewRef(storage, NULL) : NULL, *standing = NULL;
-    if (weak && !PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease)) standing = known_storage(lease, key);
+    if (weak && !PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease))
+        standing = known_storage(lease, key);
     if (standing == Py_None) {
         Py_DECREF(standing);
         standing = PyDict_SetItem(storages, key, weak) ? NULL : Py_NewRef(storage);
@@ -138,8 +139,9 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
 static int start_moving(PyObject *storage) {
     for (PyObject *mover; (mover = PyDict_GetItem(moving, storage));) {
         if (PyLong_AsUnsignedLong(mover) == PyThread_get_thread_ident()) {
-            PyErr_SetString(PyExc_RuntimeError, "cannot send a tensor from a finalizer or signal handler that interrupted "
-                                                "the first send of the same storage. Share the tensor beforehand.");
+            PyErr_SetString(PyExc_RuntimeError,
+                            "cannot send a tensor from a finalizer or signal handler that interrupted "
+                            "the first send of the same storage. Share the tensor beforehand.");
             return -1;
         }
         Py_BEGIN_ALLOW_THREADS
@@ -169,7 +171,8 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     int64_t from = size_bytes < 0 ? -1 : zl_take_integer(ZL_METHOD(storage, data_ptr));
     if (from == -1) return -1;
     if (!from || (uint64_t)size_bytes != lease->size_bytes) {
-        PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory, or that another thread is resizing");
+        PyErr_SetString(PyExc_RuntimeError,
+                        "cannot send a storage that has no memory, or that another thread is resizing");
         return -1;
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
@@ -232,12 +235,9 @@ static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) { retur
 
 int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"lease_of", lease_of, METH_O, NULL},
-        {"storage_over", storage_over, METH_O, NULL},
-        {"donor_for", ZL_FAST(donor_for)},
-        {"move", ZL_FAST(move)},
-        {"copy_of", copy_of, METH_O, NULL},
-        {0},
+        {"lease_of", lease_of, METH_O, NULL}, {"storage_over", storage_over, METH_O, NULL},
+        {"donor_for", ZL_FAST(donor_for)},    {"move", ZL_FAST(move)},
+        {"copy_of", copy_of, METH_O, NULL},   {0},
     };
     return !(storages = PyDict_New()) || !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
            PyModule_AddFunctions(module, functions);

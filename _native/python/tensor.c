@@ -77,7 +77,8 @@ static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temp
     zl_lease_t *lease = NULL;
     PyObject *storage = ZL_METHOD(tensor, untyped_storage);
     route_t route = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : route_in(tensor, storage, temporary);
-    if (lease) zl_count(lease->pool, ZL_BYTES_NOT_COPIED, zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
+    if (lease)
+        zl_count(lease->pool, ZL_BYTES_NOT_COPIED, zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
     if (route == COPY) lease = zl_copy_of(storage);
     if (route == MOVE) lease = zl_move(storage, false);
     Py_XDECREF(storage);
@@ -122,7 +123,8 @@ PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     if (!lease) return NULL;
     zl_view_t view;
     bool sound = !zl_view_read(bytes + sizeof(zl_handle_t), size_bytes - sizeof(zl_handle_t), &view) &&
-                 view.dtype < PyTuple_Size(zl_hooks.dtypes) && view.item_bytes == PyLong_AsLong(dtype_field(view.dtype, 2)) &&
+                 view.dtype < PyTuple_Size(zl_hooks.dtypes) &&
+                 view.item_bytes == PyLong_AsLong(dtype_field(view.dtype, 2)) &&
                  zl_view_end_bytes(&view) <= lease->size_bytes;
     PyObject *tensor = sound ? tensor_over(lease, &view) : zl_raise(ZL_DAMAGED, lease->pool);
     Py_DECREF(lease);
@@ -144,7 +146,8 @@ static PyObject *rebuild(PyObject *Py_UNUSED(module), PyObject *handle) {
     char *bytes;
     Py_ssize_t size_bytes;
     PyObject *tensor = NULL;
-    if (!PyBytes_AsStringAndSize(handle, &bytes, &size_bytes)) ZL_TRACED("rebuild", tensor = zl_rebuild(bytes, (size_t)size_bytes));
+    if (!PyBytes_AsStringAndSize(handle, &bytes, &size_bytes))
+        ZL_TRACED("rebuild", tensor = zl_rebuild(bytes, (size_t)size_bytes));
     return tensor;
 }
 
