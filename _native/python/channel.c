@@ -86,7 +86,7 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
         zl_lease_t *message = zl_lease_allocate(pool, zl_plain_bytes(plain), ZL_MESSAGE);
         if (message) zl_plain_write(plain, message->address);
         result = deliver(channel, (parcel_t){message, plain->blocks, plain->count}, args[1]);
-        if (result && plain->count) zl_count(pool, ZL_TENSORS_SENT, plain->count);
+        if (result && plain->count) zl_tally(pool, ZL_TENSORS_SENT, plain->count);
     }
     zl_plain_clear(plain);
     free(spare);

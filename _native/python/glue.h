@@ -32,6 +32,17 @@ extern struct zl_names {
 #define ZL_METHOD(object, name) PyObject_CallMethodObjArgs(object, zl_names.name, NULL)
 #define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
 
+/* zl_count() for callers with the GIL, which stands in for the atomic add. Only non-members share their counters. */
+static inline void zl_tally(zl_pool_t *pool, unsigned counter, uint64_t amount) {
+    if (!ZL_OBSERVED) return;
+    uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
+    _Atomic uint64_t *count = &pool->members[member].counters[counter];
+    if (member)
+        atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + amount, memory_order_relaxed);
+    else
+        zl_count(pool, counter, amount);
+}
+
 /* module.c */
 void *zl_raise(zl_status_t status, zl_pool_t *pool); /* returns NULL */
 bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);

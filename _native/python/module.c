@@ -90,8 +90,18 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), Py
     Py_RETURN_NONE;
 }
 
+static PyObject *count(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned counter;
+    unsigned long long amount;
+    if (!PyArg_ParseTuple(args, "IK", &counter, &amount) || !zl_home()) return NULL;
+    if (counter >= ZL_COUNTERS) return PyErr_Format(PyExc_ValueError, "there is no counter %u", counter);
+    zl_tally(zl_home(), counter, amount);
+    Py_RETURN_NONE;
+}
+
 static int install(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"count", count, METH_VARARGS, NULL},
         {"bind", (PyCFunction)(void (*)(void))bind, METH_VARARGS | METH_KEYWORDS, NULL},
         {0},
     };

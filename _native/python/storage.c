@@ -177,7 +177,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
-    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    zl_tally(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
     return keep_old_buffer ? PyObject_SetAttr(storage, zl_names._zerolink_old_buffer, donor) : 0;
 }
 
@@ -206,7 +206,7 @@ zl_lease_t *zl_copy_of(PyObject *storage) {
         return NULL;
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
-    zl_count(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    zl_tally(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
     return lease;
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import family, log, slabs
-from .extension import lib
+from .extension import lib, native
 from .pool import Pool
 
 
@@ -35,7 +35,7 @@ _COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}
 
 
 def count(counter: int, amount: int = 1) -> None:
-    lib.zl_count(family.home().c, counter, amount)
+    native.count(counter, amount)
 
 
 def count_fallback(reason: Fallback) -> None:
