@@ -19,6 +19,7 @@
 enum {
     ZL_SLAB_PAGES = 512, /* pages are warmed a slab at a time, which is one huge page */
     ZL_MIN_SPACE_ORDER = 10,
+    ZL_MAX_BLOCKS = 1 << 24,
     ZL_ORDERS = 31,
     ZL_CLASSES = 28,
     ZL_SMALL_BYTES = 16384, /* the largest size class */
@@ -107,11 +108,11 @@ typedef struct zl_member {
 /* The bytes of a ZL_QUEUE block. Invariant: length == the number of tickets that the block owns. */
 typedef struct zl_queue {
     uint64_t capacity, length, unfinished;
+    uint64_t puts; /* for reports only, so not journalled */
     uint32_t watched;
-    uint64_t puts;     /* for reports only, so not journalled */
     uint32_t finishes; /* how often `unfinished` has come down to 0 */
     /* Low half: an epoch, which is the futex. High half: at least the number of sleepers. Changed without the lock. */
-    _Alignas(64) _Atomic uint64_t events[ZL_EVENTS];
+    _Atomic uint64_t events[ZL_EVENTS];
 } zl_queue_t;
 
 typedef struct zl_header {

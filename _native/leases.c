@@ -1,8 +1,7 @@
 /* A block's life: allocate, offer, claim, release. */
 #include "journal.h"
 
-/* Small messages may pass the limit by this much, so that a full pool can still report that it is full. */
-enum { ERRAND_BYTES = 64 << 10, ERRAND_ROOM_BYTES = 8 << 20 };
+enum { ERRAND_ROOM_BYTES = 8 << 20 }; /* how far errands may pass the limit */
 
 static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless) {
     uint32_t seen = atomic_load_explicit(count, memory_order_acquire);
@@ -27,8 +26,7 @@ void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
 
 void zl_unhold(zl_pool_t *pool, uint32_t block) {
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
-    if (add_unless(&pool->references[block], (uint32_t)-1, 1)) return;
-    atomic_store_explicit(&pool->references[block], 0, memory_order_relaxed);
+    if (atomic_fetch_sub(&pool->references[block], 1) > 1) return;
     /* The child of a fork that found no membership has references without holds. */
     if (!pool->member || !(*word & zl_bit(block))) return;
     ZL_SUB(pool, *word, zl_bit(block));
@@ -45,32 +43,42 @@ void zl_unlock_and_trim(zl_pool_t *pool) {
     if (over) zl_trim(pool);
 }
 
-static zl_status_t place(zl_pool_t *pool, zl_block_t *block, int may_grow, zl_range_t *to_warm) {
-    zl_header_t *header = pool->header;
-    uint64_t room_bytes = block->kind != ZL_DATA && block->size_bytes <= ERRAND_BYTES ? ERRAND_ROOM_BYTES : 0;
+static uint64_t limit_for(const zl_pool_t *pool, const zl_block_t *block, zl_growth_t growth) {
+    if (growth == ZL_GROW_PAST_LIMIT) return UINT64_MAX;
+    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
+    return pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
+}
+
+static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_growth_t growth, zl_range_t *to_warm) {
+    zl_heap_t *heap = &pool->header->heap;
+    uint64_t limit_bytes = limit_for(pool, block, growth);
     uint32_t pages = 0;
-    if (block->size_bytes > header->settings.limit_bytes + room_bytes) return ZL_LIMIT;
-    zl_status_t status = zl_heap_alloc(pool, &header->heap, block, &pages);
+    if (block->size_bytes > limit_bytes) return ZL_LIMIT;
+    zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status || !pages) return status;
-    if (header->heap.used_pages * ZL_PAGE_BYTES > header->settings.limit_bytes + room_bytes) return ZL_LIMIT;
+    if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
     if (zl_resident_pages(pool, block->run, pages) == pages) return ZL_OK;
-    if (!may_grow) return ZL_COLD;
+    if (growth == ZL_STAY_WARM) return ZL_COLD;
     *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;
+}
+
+zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, zl_growth_t growth, uint32_t *block,
+                    zl_range_t *to_warm) {
+    if (!(*block = zl_new_block(pool, kind, size_bytes))) return ZL_NO_BLOCKS;
+    zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], growth, to_warm) : ZL_OK;
+    if (status)
+        zl_rollback(pool);
+    else
+        zl_hold(pool, *block, 0);
+    return status;
 }
 
 zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int may_grow, uint32_t *block) {
     zl_range_t to_warm = {0, 0};
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
-    if (!(*block = zl_new_block(pool, kind, size_bytes)))
-        status = ZL_NO_BLOCKS;
-    else if (size_bytes)
-        status = place(pool, &pool->blocks[*block], may_grow, &to_warm);
-    if (status)
-        zl_rollback(pool);
-    else
-        zl_hold(pool, *block, 0);
+    status = zl_take(pool, size_bytes, kind, may_grow ? ZL_GROW : ZL_STAY_WARM, block, &to_warm);
     zl_unlock(pool);
     if (!to_warm.pages) return status;
     zl_trim(pool); /* cached pages make way for the new ones */
@@ -82,6 +90,13 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
 }
 
 void zl_retain(zl_pool_t *pool, uint32_t block) { atomic_fetch_add(&pool->references[block], 1); }
+
+bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation) {
+    if (!add_unless(&pool->references[block], 1, 0)) return false;
+    if (pool->blocks[block].generation == generation) return true;
+    zl_release(pool, block);
+    return false;
+}
 
 void zl_release(zl_pool_t *pool, uint32_t block) {
     if (add_unless(&pool->references[block], (uint32_t)-1, 1)) return;
@@ -140,6 +155,11 @@ zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind)
     if (handle->pool_id != zl_id(pool) || handle->block <= ZL_ROOT || handle->block >= pool->max_blocks)
         return ZL_DAMAGED;
     const zl_block_t *block = &pool->blocks[handle->block];
+    /* A get has taken the holds for its whole message. Not for a GPU block, which zl_revoke() may be changing. */
+    if (!handle->ticket && kind == ZL_DATA && zl_retain_if_held(pool, handle->block, handle->generation)) {
+        if (block->kind == kind) return ZL_OK;
+        zl_release(pool, handle->block);
+    }
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     status = handle->block < pool->header->blocks_end && block->references ? match(block, handle, kind) : ZL_EXPIRED;

@@ -9,7 +9,6 @@
 #include "journal.h"
 
 #define SLAB_BYTES ((uint64_t)ZL_SLAB_PAGES * ZL_PAGE_BYTES)
-#define MAX_BLOCKS (UINT32_C(1) << 24)
 
 typedef struct geometry {
     uint64_t members, holds, blocks, tickets, pages, resident, data, end; /* offsets */
@@ -18,7 +17,7 @@ typedef struct geometry {
 
 static geometry_t geometry(unsigned space_order) {
     uint64_t pages = UINT64_C(1) << space_order;
-    geometry_t g = {.max_blocks = (uint32_t)zl_min(MAX_BLOCKS, 4 * pages)};
+    geometry_t g = {.max_blocks = (uint32_t)zl_min(ZL_MAX_BLOCKS, 4 * pages)};
     g.max_tickets = 2 * g.max_blocks;
     g.members = zl_round_up(sizeof(zl_header_t), ZL_PAGE_BYTES);
     g.holds = g.members + ZL_MAX_MEMBERS * sizeof(zl_member_t);

@@ -15,6 +15,9 @@
 enum {
     RECHECK_NS = 50 * 1000 * 1000, /* the process that should wake us, or that was woken in our place, may be killed */
     SPIN_NS = 150 * 1000,
+    POLL_NS = 20 * 1000,
+    POLLS_PER_CLOCK = 32,
+    LONE_YIELD_NS = 2000,
     LOST_TURN_NS = 1000 * 1000,
     MOST_RESTS = 31,
     RESTS_AFTER_LOST_TURN = 255,
@@ -48,55 +51,84 @@ static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
         eventfd_read(port->bell, &rings);
 }
 
-static zl_status_t publish(zl_port_t *port, uint32_t message, bool again) {
+static zl_status_t publish(zl_port_t *port, uint32_t message, const zl_mail_t *mail, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
+    for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
+        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
     if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
     if (ZL_OBSERVED) queue->puts += !again;
     set_bell(port, queue);
+    for (size_t i = 0; i < mail->count; i++) zl_unhold(pool, mail->blocks[i]);
     return ZL_OK;
 }
 
-zl_status_t zl_queue_put(zl_port_t *port, uint32_t message, const uint32_t *blocks, size_t count) {
+/* A message that goes back must not be lost to a limit: it gave its room up only a moment ago. */
+static zl_status_t post(zl_port_t *port, const zl_mail_t *mail, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
-    zl_lock(pool);
-    zl_status_t status = queue->length < queue->capacity ? ZL_OK : ZL_AGAIN;
-    for (size_t i = 0; i < count && !status; i++, zl_commit(pool))
-        if (!zl_new_ticket(pool, blocks[i], message, false)) status = ZL_NO_TICKETS;
-    if (!status && !(status = publish(port, message, false))) zl_unhold(pool, message);
+    uint32_t message = mail->message;
+    zl_range_t to_warm = {0, 0};
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    if (!again && queue->length >= queue->capacity)
+        status = ZL_AGAIN;
+    else if (!message)
+        status = zl_take(pool, mail->short_bytes, ZL_MESSAGE, again ? ZL_GROW_PAST_LIMIT : ZL_STAY_WARM, &message,
+                         &to_warm);
+    if (!status) {
+        if (!mail->message) memcpy(zl_address(pool, message), mail->bytes, mail->short_bytes);
+        status = publish(port, message, mail, again);
+        if (!status || !mail->message) zl_unhold(pool, message);
+    }
     zl_unlock(pool);
     if (!status) announce(queue, ZL_READABLE);
+    if (to_warm.pages) zl_warm(pool, to_warm);
     return status;
 }
 
-zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
-    zl_lock(port->pool);
-    zl_status_t status = publish(port, message, true);
-    zl_unlock(port->pool);
-    announce(queue_of(port), ZL_READABLE);
-    return status;
+zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) { return post(port, mail, false); }
+zl_status_t zl_queue_unget(zl_port_t *port, const zl_mail_t *mail) { return post(port, mail, true); }
+
+/* Turns the tickets of a message that we hold into holds of our own, and lets a short one go. */
+static void unpack(zl_pool_t *pool, zl_mail_t *mail) {
+    const zl_block_t *message = &pool->blocks[mail->message];
+    const char *bytes = zl_address(pool, mail->message);
+    __builtin_prefetch(bytes);
+    __builtin_prefetch(bytes + 64);
+    for (mail->count = 0; message->first && mail->count < ZL_MAIL_BLOCKS; mail->count++)
+        zl_hold(pool, mail->blocks[mail->count] = pool->tickets[message->first].block, message->first);
+    if (message->first || message->size_bytes > ZL_SHORT_BYTES) return;
+    memcpy(mail->bytes, bytes, mail->short_bytes = (uint32_t)message->size_bytes);
+    zl_unhold(pool, mail->message);
+    mail->message = 0;
 }
 
-zl_status_t zl_queue_get(zl_port_t *port, uint32_t *message) {
+zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
     if (ticket) {
-        *message = pool->tickets[ticket].block;
+        mail->message = pool->tickets[ticket].block;
         ZL_SUB(pool, queue->length, 1);
-        zl_hold(pool, *message, ticket);
+        zl_hold(pool, mail->message, ticket);
     }
     set_bell(port, queue);
+    if (ticket) unpack(pool, mail);
     bool bounded = queue->capacity != UINT64_MAX;
-    zl_unlock(pool);
+    zl_unlock_and_trim(pool);
     if (ticket && bounded) announce(queue, ZL_WRITABLE);
     return ticket ? ZL_OK : ZL_AGAIN;
+}
+
+void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail) {
+    for (size_t i = 0; i < mail->count; i++) zl_release(pool, mail->blocks[i]);
+    if (mail->message) zl_release(pool, mail->message);
 }
 
 zl_status_t zl_queue_task_done(zl_port_t *port) {
@@ -141,8 +173,24 @@ void zl_queue_watch(zl_port_t *port) {
 
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)queue_of(port)->events[event]; }
 
+bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event) {
+    const zl_queue_t *queue = queue_of(port);
+    uint64_t length = __atomic_load_n(&queue->length, __ATOMIC_RELAXED);
+    return event == ZL_READABLE ? length > 0 : event != ZL_WRITABLE || length < queue->capacity;
+}
+
+/* True once the epoch has passed. */
+static bool poll_epoch(_Atomic uint64_t *word, uint32_t epoch, uint64_t until_ns) {
+    for (unsigned turn = 1; (uint32_t)*word == epoch; turn++) {
+        if (turn % POLLS_PER_CLOCK == 0 && zl_now_ns() >= until_ns) return false;
+        zl_pause();
+    }
+    return true;
+}
+
 /* The spin yields. If the other side shares our core it runs at once, and since both stay runnable the scheduler soon
  * parts them; two processes that wake each other in turn can stay on one core for good, with another one idle.
+ * While yields come straight back, the core is ours, and polling between them sees a message sooner.
  * Each miss doubles the number of waits that go straight to sleep. A yield that lost a whole turn to some busy process
  * costs far more, so it earns a long rest. */
 static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64_t timeout_ns) {
@@ -151,15 +199,19 @@ static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64
         port->rests_left = rests_left - 1;
         return false;
     }
-    uint64_t start_ns = zl_now_ns(), spent_ns = 0;
+    uint64_t start_ns = zl_now_ns(), now_ns = start_ns, end_ns = start_ns + zl_min(timeout_ns, SPIN_NS);
     bool changed;
-    while (!(changed = (uint32_t)*word != epoch) && spent_ns < zl_min(timeout_ns, SPIN_NS)) {
+    while (!(changed = port->has_core ? poll_epoch(word, epoch, now_ns + POLL_NS) : (uint32_t)*word != epoch) &&
+           now_ns < end_ns) {
+        uint64_t yielded_ns = zl_now_ns();
         sched_yield();
-        spent_ns = zl_now_ns() - start_ns;
+        now_ns = zl_now_ns();
+        port->has_core = now_ns - yielded_ns < LONE_YIELD_NS;
     }
-    bool lost_turn = spent_ns > LOST_TURN_NS;
+    bool lost_turn = now_ns - start_ns > LOST_TURN_NS;
     uint32_t rests = changed && !lost_turn ? 0 : 2 * port->rests + 1;
-    port->rests_left = port->rests = (uint32_t)zl_min(rests, lost_turn ? RESTS_AFTER_LOST_TURN : MOST_RESTS);
+    if (rests || port->rests)
+        port->rests_left = port->rests = (uint32_t)zl_min(rests, lost_turn ? RESTS_AFTER_LOST_TURN : MOST_RESTS);
     return changed;
 }
 

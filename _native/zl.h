@@ -11,7 +11,10 @@
 #include <stdint.h>
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 1, ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+enum { ZL_LAYOUT_VERSION = 2, ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+
+/* A message of up to this size may pass the limit a little, so that a full pool can still report that it is full. */
+enum { ZL_ERRAND_BYTES = 65536 };
 
 typedef enum zl_status {
     ZL_OK,
@@ -144,6 +147,7 @@ uint64_t zl_view_end_bytes(const zl_view_t *view); /* UINT64_MAX for an impossib
 /* leases.c. Allocating, claiming and retaining each give one reference, which zl_release() takes back. */
 zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int may_grow, uint32_t *block);
 void zl_retain(zl_pool_t *pool, uint32_t block);
+bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation); /* by this process; takes no lock */
 void zl_release(zl_pool_t *pool, uint32_t block);
 void zl_name(zl_pool_t *pool, uint32_t block, zl_handle_t *handle); /* a handle with no ticket */
 zl_status_t zl_offer(zl_pool_t *pool, uint32_t block, uint32_t scope, zl_handle_t *handle); /* scope 0: the outbox */
@@ -160,22 +164,37 @@ typedef struct zl_port { /* one process's end of a queue */
     uint32_t queue;
     int bell; /* an eventfd that is readable while the queue has messages, once someone watches it */
     _Atomic uint32_t rests, rests_left; /* waits that skip the spin */
+    _Atomic bool has_core;              /* the last yield found nobody else waiting to run */
 } zl_port_t;
 
+/* A message outside its queue. It has a reference to `message` and to each of `blocks`, the blocks that it mentions.
+ * A short one is copied in and out, so that a put or a get takes the lock only once. */
+enum { ZL_SHORT_BYTES = 512, ZL_MAIL_BLOCKS = 128 };
+typedef struct zl_mail {
+    uint32_t message; /* the block with its bytes, or 0 if they are in `bytes` */
+    uint32_t short_bytes;
+    size_t count;
+    uint32_t *blocks;
+    char bytes[ZL_SHORT_BYTES];
+} zl_mail_t;
+
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity);
-/* Publishes `message`, which comes to hold `blocks`. On ZL_OK the caller's reference to the message is gone. */
-zl_status_t zl_queue_put(zl_port_t *port, uint32_t message, const uint32_t *blocks, size_t count);
-zl_status_t zl_queue_get(zl_port_t *port, uint32_t *message);
-zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message); /* back to the front; the caller keeps its reference */
+/* On ZL_OK these two have taken over the mail's references. A put does not grow the pool for a short message. */
+zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail);
+zl_status_t zl_queue_unget(zl_port_t *port, const zl_mail_t *mail); /* back to the front */
+/* `blocks` needs room for ZL_MAIL_BLOCKS. Any more stay with the message's block. */
+zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail);
+void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail);
 zl_status_t zl_queue_task_done(zl_port_t *port);
 uint64_t zl_queue_length(zl_port_t *port);
 uint64_t zl_queue_unfinished(zl_port_t *port);
 uint32_t zl_queue_finishes(zl_port_t *port);
 bool zl_queue_is_full(zl_port_t *port);
 void zl_queue_watch(zl_port_t *port);
+bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event); /* without the lock, so a death can make it wrong */
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event);
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns);
-enum { ZL_QUEUE_BYTES = 128 };
+enum { ZL_QUEUE_BYTES = 64 };
 
 /* copy.c */
 void zl_copy(void *to, const void *from, size_t size_bytes);

@@ -26,9 +26,14 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
     PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one span, however many sleeps it takes */
     for (uint64_t deadline_ns = 0;;) {
         uint32_t epoch = zl_queue_epoch(&channel->port, event);
-        zl_status_t status = attempt(channel, argument);
+        /* A try in vain would take the lock from the very process that we wait for. One always follows a wait. */
+        bool in_vain = !deadline_ns && seconds > 1e-6 && !zl_queue_looks_ready(&channel->port, event);
+        zl_status_t status = in_vain ? ZL_AGAIN : attempt(channel, argument);
         if (status == ZL_OK) return 1;
-        if (status != ZL_AGAIN) return zl_raise(status, channel->port.pool), -1;
+        if (status != ZL_AGAIN) {
+            if (!PyErr_Occurred()) zl_raise(status, channel->port.pool);
+            return -1;
+        }
         uint64_t now_ns = zl_now_ns();
         if (!deadline_ns)
             deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
@@ -43,26 +48,43 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
     }
 }
 
-typedef struct parcel {
-    zl_lease_t *message;
-    const uint32_t *blocks;
-    size_t count;
-} parcel_t;
-
-static zl_status_t try_put(channel_t *channel, void *argument) {
-    parcel_t *parcel = argument;
-    zl_status_t status = zl_queue_put(&channel->port, parcel->message->block, parcel->blocks, parcel->count);
-    if (status == ZL_OK) parcel->message->block = 0;
-    return status;
+static void start_mail(zl_mail_t *mail, uint32_t *blocks) {
+    mail->message = 0;
+    mail->count = 0;
+    mail->blocks = blocks;
 }
 
-/* Consumes the message. */
-static PyObject *deliver(channel_t *channel, parcel_t parcel, PyObject *timeout) {
-    if (!parcel.message) return NULL;
-    int delivered = keep_trying(channel, ZL_WRITABLE, timeout, try_put, &parcel);
-    Py_DECREF(parcel.message);
+/* Where the bytes of a message go: into the mail itself, or into a block that the mail then has. */
+static char *make_room(zl_pool_t *pool, zl_mail_t *mail, uint64_t size_bytes, uint64_t most_short_bytes) {
+    if (size_bytes <= most_short_bytes) {
+        mail->short_bytes = (uint32_t)size_bytes;
+        return mail->bytes;
+    }
+    zl_lease_t *lease = zl_lease_allocate(pool, size_bytes, ZL_MESSAGE);
+    if (!lease) return NULL;
+    zl_retain(pool, mail->message = lease->block);
+    Py_DECREF(lease);
+    return zl_address(pool, mail->message);
+}
+
+static zl_status_t try_put(channel_t *channel, void *argument) {
+    zl_mail_t *mail = argument;
+    zl_status_t status = zl_queue_put(&channel->port, mail);
+    if (status == ZL_OK || status == ZL_AGAIN || mail->message) return status;
+    /* The pool must grow for the short message, or say why it cannot. */
+    char *room = make_room(channel->port.pool, mail, mail->short_bytes, 0);
+    if (!room) return ZL_SYSTEM;
+    if (mail->message) memcpy(room, mail->bytes, mail->short_bytes);
+    return zl_queue_put(&channel->port, mail);
+}
+
+/* Consumes the mail. If it is not `written`, an exception is set already. */
+static PyObject *deliver(channel_t *channel, zl_mail_t *mail, bool written, PyObject *timeout) {
+    int delivered = written ? keep_trying(channel, ZL_WRITABLE, timeout, try_put, mail) : -1;
+    if (delivered > 0) return Py_NewRef(Py_True);
+    zl_drop_mail(channel->port.pool, mail);
     if (!delivered) PyErr_SetNone(zl_hooks.full_error);
-    return delivered > 0 ? Py_NewRef(Py_True) : NULL;
+    return NULL;
 }
 
 /* Queue.put() calls this with its own argument. If its frame and this call have the only two references, the caller
@@ -83,9 +105,12 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     if (end_pickle) zl_trace_end(end_pickle, is_plain);
     PyObject *result = is_plain ? NULL : Py_NewRef(Py_False);
     if (is_plain > 0) {
-        zl_lease_t *message = zl_lease_allocate(pool, zl_plain_bytes(plain), ZL_MESSAGE);
-        if (message) zl_plain_write(plain, message->address);
-        result = deliver(channel, (parcel_t){message, plain->blocks, plain->count}, args[1]);
+        uint32_t blocks[ZL_MAIL_BLOCKS];
+        zl_mail_t mail;
+        start_mail(&mail, blocks);
+        char *room = make_room(pool, &mail, zl_plain_bytes(plain), ZL_SHORT_BYTES);
+        if (room) zl_plain_write(plain, room, &mail);
+        result = deliver(channel, &mail, room, args[1]);
         if (result && plain->count) zl_tally(pool, ZL_TENSORS_SENT, plain->count);
     }
     zl_plain_clear(plain);
@@ -95,59 +120,64 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
 }
 
 /* The parts stay exported from the count to the copy, so none can change its size in between. */
-static zl_lease_t *gather(zl_pool_t *pool, PyObject *parts) {
+static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
     Py_ssize_t count = PyList_Size(parts), taken = 0;
     Py_buffer *buffers = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *buffers);
-    if (!buffers) return count < 0 ? NULL : (zl_lease_t *)PyErr_NoMemory();
+    if (!buffers) return count >= 0 && PyErr_NoMemory();
     uint64_t size_bytes = 0;
     for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS);
          taken++)
         size_bytes += (uint64_t)buffers[taken].len;
-    zl_lease_t *message = taken == count ? zl_lease_allocate(pool, size_bytes, ZL_MESSAGE) : NULL;
-    for (Py_ssize_t i = 0, at = 0; message && i < count; at += buffers[i++].len)
-        ZL_TRACED("copy", zl_copy_without_gil(message->address + at, buffers[i].buf, (size_t)buffers[i].len));
+    char *room = taken == count ? make_room(pool, mail, size_bytes, ZL_SHORT_BYTES) : NULL;
+    for (Py_ssize_t i = 0, at = 0; room && i < count; at += buffers[i++].len)
+        ZL_TRACED("copy", zl_copy_without_gil(room + at, buffers[i].buf, (size_t)buffers[i].len));
     while (taken) PyBuffer_Release(&buffers[--taken]);
     PyMem_Free(buffers);
-    return message;
+    return room;
 }
 
 static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
     if (!zl_expect_arguments(count, 3) || (count = PyList_Size(args[1])) < 0) return NULL;
-    uint32_t *blocks = PyMem_Calloc((size_t)count, sizeof *blocks);
-    if (!blocks) return PyErr_NoMemory();
-    Py_ssize_t taken = 0;
-    for (zl_lease_t *lease; taken < count && (lease = zl_as_lease(PyList_GetItem(args[1], taken))); taken++)
-        blocks[taken] = lease->block;
-    PyObject *result = NULL;
-    if (taken == count)
-        result = deliver(channel, (parcel_t){gather(channel->port.pool, args[0]), blocks, (size_t)count}, args[2]);
-    PyMem_Free(blocks);
+    zl_pool_t *pool = channel->port.pool;
+    zl_mail_t mail;
+    start_mail(&mail, PyMem_Calloc((size_t)count, sizeof *mail.blocks));
+    if (!mail.blocks) return PyErr_NoMemory();
+    zl_lease_t *lease;
+    while (mail.count < (size_t)count && (lease = zl_as_lease(PyList_GetItem(args[1], (Py_ssize_t)mail.count))))
+        zl_retain(pool, mail.blocks[mail.count++] = lease->block);
+    PyObject *result = deliver(channel, &mail, mail.count == (size_t)count && gather(pool, args[0], &mail), args[2]);
+    PyMem_Free(mail.blocks);
     return result;
 }
 
-static zl_status_t try_get(channel_t *channel, void *message) { return zl_queue_get(&channel->port, message); }
+static zl_status_t try_get(channel_t *channel, void *mail) { return zl_queue_get(&channel->port, mail); }
 
-static PyObject *open_message(zl_lease_t *message) {
-    if (message->size_bytes && (unsigned char)message->address[0] == PICKLE_PROTO)
-        return ZL_CALL(zl_hooks.loads, message);
-    return zl_rebuild(message->address, message->size_bytes);
+static PyObject *open_mail(zl_pool_t *pool, const zl_mail_t *mail) {
+    const char *bytes = mail->message ? zl_address(pool, mail->message) : mail->bytes;
+    uint64_t size_bytes = mail->message ? zl_size_bytes(pool, mail->message) : mail->short_bytes;
+    if (!size_bytes || (unsigned char)bytes[0] != PICKLE_PROTO) return zl_rebuild(bytes, size_bytes);
+    if (mail->message) zl_retain(pool, mail->message);
+    PyObject *pickle = mail->message ? (PyObject *)zl_lease_adopt(pool, mail->message)
+                                     : PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size_bytes);
+    PyObject *item = pickle ? ZL_CALL(zl_hooks.loads, pickle) : NULL;
+    Py_XDECREF(pickle);
+    return item;
 }
 
 /* A message that cannot be unpickled is used up, as in the standard queue. One whose unpickling Ctrl-C interrupted
  * goes back to the front; so does one that a pending signal would make the caller drop on return. */
 static PyObject *get(channel_t *channel, PyObject *timeout) {
-    uint32_t block;
-    int got = keep_trying(channel, ZL_READABLE, timeout, try_get, &block);
+    uint32_t blocks[ZL_MAIL_BLOCKS];
+    zl_mail_t mail;
+    start_mail(&mail, blocks);
+    int got = keep_trying(channel, ZL_READABLE, timeout, try_get, &mail);
     if (!got) PyErr_SetNone(zl_hooks.empty_error);
-    zl_lease_t *message = got > 0 ? zl_lease_adopt(channel->port.pool, block) : NULL;
-    if (!message) return NULL;
+    if (got <= 0) return NULL;
     PyObject *item;
-    ZL_TRACED("rebuild", item = open_message(message));
-    if (item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-        zl_queue_unget(&channel->port, block);
-        Py_CLEAR(item);
-    }
-    Py_DECREF(message);
+    ZL_TRACED("rebuild", item = open_mail(channel->port.pool, &mail));
+    bool interrupted = item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    if (!interrupted || zl_queue_unget(&channel->port, &mail)) zl_drop_mail(channel->port.pool, &mail);
+    if (interrupted) Py_CLEAR(item);
     return item;
 }
 

@@ -13,13 +13,11 @@
 #include "internal.h"
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
-#define ZL_HOOKS(X)                                                                                           \
-    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(dtypes) X(exchange) X(is_torch_shared) X(swap) \
-    X(view) X(pool_unusual) X(use_count) X(reducers) X(tensor_reducer) X(loads) X(empty_error) X(full_error)  \
-    X(allocate_pinned) X(pin)
-#define ZL_NAMES(X)                                                                                                  \
-    X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer) X(data_ptr) X(dtype) X(is_neg) X(nbytes) X(requires_grad) \
-    X(_cdata) X(_use_count) X(resizable) X(storage_offset) X(untyped_storage)
+#define ZL_HOOKS(X)                                                                                              \
+    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) X(dtypes) X(exchange) \
+    X(swap) X(view) X(pool_unusual) X(use_count) X(from_weak) X(free_weak) X(reducers) X(tensor_reducer) X(loads)  \
+    X(empty_error) X(full_error) X(allocate_pinned) X(pin)
+#define ZL_NAMES(X) X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer)
 #define ZL_FIELD(name) PyObject *name;
 extern struct zl_hooks {
     ZL_HOOKS(ZL_FIELD)
@@ -29,7 +27,6 @@ extern struct zl_names {
 } zl_names;
 
 #define ZL_CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
-#define ZL_METHOD(object, name) PyObject_CallMethodObjArgs(object, zl_names.name, NULL)
 #define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
 
 /* zl_count() for callers with the GIL, which stands in for the atomic add. Only non-members share their counters. */
@@ -61,14 +58,31 @@ void zl_trace_end(PyObject *end, bool took_place);
         if (end_) zl_trace_end(end_, true);     \
     } while (0)
 
+/* questions.c. ZL_ASK() reads a property of torch's, or calls a method with no arguments, whatever has overridden it. */
+#define ZL_TENSOR_QUESTIONS(X) X(dtype) X(is_neg) X(requires_grad) X(storage_offset) X(untyped_storage) X(_use_count)
+#define ZL_STORAGE_QUESTIONS(X) X(data_ptr) X(is_shared) X(nbytes) X(resizable) X(_cdata) X(_weak_ref)
+typedef struct zl_question {
+    const char *name;
+    PyObject **owner, *descriptor;
+    descrgetfunc get;     /* of a property */
+    PyCFunction function; /* of a method, for objects of `type` */
+    PyObject *type;
+} zl_question_t;
+#define ZL_QUESTION(name) zl_question_t name;
+extern struct zl_questions {
+    ZL_TENSOR_QUESTIONS(ZL_QUESTION) ZL_STORAGE_QUESTIONS(ZL_QUESTION)
+} zl_questions;
+#define ZL_ASK(object, name) zl_ask(&zl_questions.name, object)
+PyObject *zl_ask(zl_question_t *question, PyObject *object);
+PyObject *zl_call_on_address(PyObject *function, uintptr_t address);
+
 /* lease.c. A Lease is one reference to a block and one use of its pool. */
 typedef struct zl_lease {
     PyObject_HEAD
     zl_pool_t *pool;
     char *address;
     uint64_t size_bytes;
-    uint32_t block; /* 0 once the reference has been handed to a queue */
-    uint32_t slab;
+    uint32_t block, slab;
     int ordinal;       /* of the GPU, once locate() has given a device block its address */
     PyObject *streams; /* from then on, the set of streams that may have work on it; otherwise NULL */
 } zl_lease_t;
@@ -76,15 +90,22 @@ typedef struct zl_lease {
 extern PyTypeObject *zl_lease_type;
 int zl_install_leases(PyObject *module);
 zl_pool_t *zl_home(void);
+zl_pool_t *zl_mapped_pool(uint64_t id); /* takes a use; NULL, with no exception, if it is not mapped */
 zl_lease_t *zl_as_lease(PyObject *object);
 zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a reference, also when it fails */
 zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind);
 zl_lease_t *zl_lease_claim(const char *bytes, size_t size_bytes, zl_kind_t kind);
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
 
+/* identity.c */
+int zl_install_identities(PyObject *module);
+int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a storage outside the pool */
+PyObject *zl_known_storage(const zl_lease_t *lease);    /* the storage that this process has over the block, or None */
+/* Makes `storage` the block's storage, unless another thread has been faster. Returns the one that stands. */
+PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage);
+
 /* storage.c */
 int zl_install_storages(PyObject *module);
-int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a storage outside the pool */
 zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
 zl_lease_t *zl_copy_of(PyObject *storage);
 PyObject *zl_storage_over(zl_lease_t *lease);
@@ -99,7 +120,7 @@ int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_l
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
 
 /* plain.c */
-enum { ZL_PLAIN_TENSORS = 128, ZL_PLAIN_TREE_BYTES = 8192 };
+enum { ZL_PLAIN_TENSORS = ZL_MAIL_BLOCKS, ZL_PLAIN_TREE_BYTES = 8192 };
 typedef struct zl_plain_tensor {
     PyObject *object;
     zl_lease_t *lease;
@@ -110,7 +131,6 @@ typedef struct zl_plain_tensor {
 typedef struct zl_plain {
     bool is_tensor;
     size_t count, tree_bytes;
-    uint32_t blocks[ZL_PLAIN_TENSORS];
     zl_plain_tensor_t tensors[ZL_PLAIN_TENSORS];
     char tree[ZL_PLAIN_TREE_BYTES];
 } zl_plain_t;
@@ -118,7 +138,7 @@ typedef struct zl_plain {
 /* 1 if the item is plain and its tensors are now in `pool`, or 0. Clear afterwards, whatever the result. */
 int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *pool);
 size_t zl_plain_bytes(const zl_plain_t *plain);
-void zl_plain_write(const zl_plain_t *plain, char *to);
+void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail); /* the mail takes over its tensors' blocks */
 void zl_plain_clear(zl_plain_t *plain);
 
 /* device.c */

@@ -46,7 +46,7 @@ zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block) {
 }
 
 static void lease_dealloc(zl_lease_t *lease) {
-    if (lease->block) zl_release(lease->pool, lease->block);
+    zl_release(lease->pool, lease->block);
     zl_unuse_pool(lease->pool);
     Py_XDECREF(lease->streams);
     PyObject_Free(lease);
@@ -71,14 +71,16 @@ zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t ki
     return lease;
 }
 
+zl_pool_t *zl_mapped_pool(uint64_t id) {
+    if (!home || zl_id(home) != id) return zl_find_pool(id);
+    zl_use_pool(home);
+    return home;
+}
+
 /* Takes a use of the handle's pool, joining it if need be. */
 static zl_pool_t *pool_of(const zl_handle_t *handle) {
     if (!zl_home()) return NULL;
-    if (zl_id(home) == handle->pool_id) {
-        zl_use_pool(home);
-        return home;
-    }
-    zl_pool_t *pool = zl_find_pool(handle->pool_id);
+    zl_pool_t *pool = zl_mapped_pool(handle->pool_id);
     if (pool) return pool;
     int64_t fd = zl_take_integer(
         PyObject_CallFunction(zl_hooks.join, "Kii", (unsigned long long)handle->pool_id, handle->pid, handle->fd));

@@ -108,8 +108,9 @@ static int install(PyObject *module) {
 #define INTERN(name) \
     if (!(zl_names.name = PyUnicode_InternFromString(#name))) return -1;
     ZL_NAMES(INTERN)
-    return PyModule_AddFunctions(module, functions) || zl_install_leases(module) || zl_install_storages(module) ||
-           zl_install_tensors(module) || zl_install_channels(module) || zl_install_devices(module);
+    return PyModule_AddFunctions(module, functions) || zl_install_leases(module) || zl_install_identities(module) ||
+           zl_install_storages(module) || zl_install_tensors(module) || zl_install_channels(module) ||
+           zl_install_devices(module);
 }
 
 /* Called through cffi, so without the GIL. */

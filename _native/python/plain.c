@@ -112,7 +112,6 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
         zl_plain_tensor_t *entry = &plain->tensors[i];
         int result = zl_pool_tensor(entry->object, &entry->view, entry->temporary, &entry->lease);
         if (result <= 0 || entry->lease->pool != pool) return result < 0 ? -1 : 0;
-        plain->blocks[i] = entry->lease->block;
     }
     return 1;
 }
@@ -146,7 +145,7 @@ size_t zl_plain_bytes(const zl_plain_t *plain) {
     return size_bytes;
 }
 
-void zl_plain_write(const zl_plain_t *plain, char *to) {
+static void write_message(const zl_plain_t *plain, char *to) {
     if (plain->is_tensor) {
         append_handle(to, plain->tensors);
         return;
@@ -159,6 +158,15 @@ void zl_plain_write(const zl_plain_t *plain, char *to) {
         to = APPEND(append_handle(to, &plain->tensors[i]), AFTER_HANDLE);
     }
     append(to, plain->tree, plain->tree_bytes);
+}
+
+/* The leases go now, so that the put can let go of the blocks while it has the lock. */
+void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail) {
+    write_message(plain, to);
+    for (zl_plain_tensor_t *entry = plain->tensors; entry < plain->tensors + plain->count; entry++) {
+        zl_retain(entry->lease->pool, mail->blocks[mail->count++] = entry->lease->block);
+        Py_CLEAR(entry->lease);
+    }
 }
 
 void zl_plain_clear(zl_plain_t *plain) {

@@ -1,23 +1,19 @@
-/* Torch storages over blocks: making one, finding it again, and moving one into the pool.
- *
- * The DLPack deleter holds the block for as long as torch holds the pointer. Identity is kept apart from that: the
- * storage carries its Lease as an attribute, and a weak reference leads back from the block. Torch can point a storage
- * elsewhere, so neither is believed unless the addresses still agree. */
+/* Torch storages over blocks: making one, and moving one into the pool.
+ * The DLPack deleter holds the block for as long as torch holds the pointer. */
 #include "glue.h"
 
 #include <unistd.h>
 
 #include "dlpack.h"
 
-static PyObject *storages; /* block -> weak reference; an entry is replaced when the block's record is reused */
-static PyObject *moving;   /* storage -> the thread that is copying it */
+static PyObject *moving; /* storage -> the thread that is copying it */
 
 typedef struct loan {
     dl_managed_t managed;
     zl_pool_t *pool;
     uint32_t block, slab;
     PyObject *streams;
-    zl_view_t view;
+    int64_t sizes[]; /* the shape, then the strides */
 } loan_t;
 
 /* On any thread, with or without the GIL, and perhaps after the interpreter has gone. */
@@ -34,13 +30,13 @@ static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_
     const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
     if (!exchange) return NULL;
     if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
-    loan_t *loan = malloc(sizeof *loan);
+    size_t list_bytes = view->ndim * sizeof(int64_t);
+    loan_t *loan = malloc(sizeof *loan + 2 * list_bytes);
     if (!loan) return PyErr_NoMemory();
     loan->pool = lease->pool;
     loan->block = lease->block;
     loan->slab = lease->slab;
     loan->streams = Py_XNewRef(lease->streams);
-    loan->view = *view;
     loan->managed = (dl_managed_t){
         .major = DL_MAJOR_VERSION,
         .deleter = end_loan,
@@ -49,8 +45,8 @@ static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_
                    .device_id = lease->streams ? lease->ordinal : 0,
                    .ndim = (int32_t)view->ndim,
                    .dtype = {(uint8_t)dlpack_code, (uint8_t)(8 * view->item_bytes), 1},
-                   .shape = loan->view.shape,
-                   .strides = loan->view.strides},
+                   .shape = memcpy(loan->sizes, view->shape, list_bytes),
+                   .strides = memcpy(loan->sizes + view->ndim, view->strides, list_bytes)},
     };
     zl_retain(lease->pool, lease->block);
     zl_use_pool(lease->pool);
@@ -61,73 +57,28 @@ static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_
 
 static PyObject *anonymous_storage(zl_lease_t *lease) {
     zl_view_t bytes = {.item_bytes = 1, .ndim = 1, .shape = {(int64_t)lease->size_bytes}, .strides = {1}};
-    PyObject *tensor = lend(lease, &bytes, DL_UINT), *storage = tensor ? ZL_METHOD(tensor, untyped_storage) : NULL;
+    PyObject *tensor = lend(lease, &bytes, DL_UINT), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     Py_XDECREF(tensor);
     return storage;
 }
 
-int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
-    PyObject *noted = PyObject_GetAttr(storage, zl_names._zerolink_lease);
-    *lease = NULL;
-    if (!noted) return -1;
-    int64_t address = Py_TYPE(noted) == zl_lease_type ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : 0;
-    if (address > 0 && (uintptr_t)address == (uintptr_t)((zl_lease_t *)noted)->address)
-        *lease = (zl_lease_t *)noted;
-    else
-        Py_DECREF(noted);
-    return address == -1 ? -1 : 0;
-}
-
-static PyObject *key_of(const zl_lease_t *lease) {
-    return PyLong_FromUnsignedLongLong((uint64_t)lease->block * ZL_MAX_POOLS + lease->pool->slot);
-}
-
-/* The storage that this process has over the block, or None. */
-static PyObject *known_storage(const zl_lease_t *lease, PyObject *key) {
-    PyObject *weak = PyDict_GetItem(storages, key), *storage = weak ? PyObject_CallNoArgs(weak) : Py_NewRef(Py_None);
-    if (!storage || storage == Py_None) return storage;
-    zl_lease_t *current;
-    int failed = zl_lease_of(storage, &current);
-    bool same = current && current->pool == lease->pool && current->block == lease->block;
-    Py_XDECREF((PyObject *)current);
-    if (same) return storage;
-    Py_DECREF(storage);
-    return failed ? NULL : Py_NewRef(Py_None);
-}
-
-/* Makes `storage` the block's storage, unless another thread has been faster. Returns the one that stands.
- * What may start the garbage collector, and so let other threads run, comes before the look. */
-static PyObject *introduce(zl_lease_t *lease, PyObject *storage) {
-    PyObject *key = key_of(lease), *weak = key ? PyWeakref_NewRef(storage, NULL) : NULL, *standing = NULL;
-    if (weak && !PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease))
-        standing = known_storage(lease, key);
-    if (standing == Py_None) {
-        Py_DECREF(standing);
-        standing = PyDict_SetItem(storages, key, weak) ? NULL : Py_NewRef(storage);
-    }
-    Py_XDECREF(key);
-    Py_XDECREF(weak);
-    return standing;
-}
-
-/* With no reference here but the caller's, there can be no storage yet. */
-static bool may_have_storage(const zl_lease_t *lease) { return lease->pool->references[lease->block] > 1; }
-
 PyObject *zl_storage_over(zl_lease_t *lease) {
-    PyObject *key = key_of(lease), *storage = key ? known_storage(lease, key) : NULL;
-    Py_XDECREF(key);
+    PyObject *storage = zl_known_storage(lease);
     if (storage != Py_None) return storage;
     Py_DECREF(storage);
     if (!(storage = anonymous_storage(lease))) return NULL;
-    PyObject *standing = introduce(lease, storage);
+    PyObject *standing = zl_introduce(lease, storage);
     Py_DECREF(storage);
     return standing;
 }
 
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
-    if (may_have_storage(lease)) Py_RETURN_NONE;
-    PyObject *tensor = lend(lease, view, dlpack_code), *storage = tensor ? ZL_METHOD(tensor, untyped_storage) : NULL;
-    PyObject *standing = storage ? introduce(lease, storage) : NULL;
+    PyObject *known = zl_known_storage(lease);
+    if (!known) return NULL;
+    Py_DECREF(known);
+    if (known != Py_None) Py_RETURN_NONE;
+    PyObject *tensor = lend(lease, view, dlpack_code), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
+    PyObject *standing = storage ? zl_introduce(lease, storage) : NULL;
     PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
     Py_XDECREF(standing);
     Py_XDECREF(storage);
@@ -164,11 +115,11 @@ static void stop_moving(PyObject *storage) {
 
 /* The storage is introduced before the swap, which it takes to make that true, so no thread sees half a move. */
 static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, bool keep_old_buffer) {
-    PyObject *standing = introduce(lease, storage);
+    PyObject *standing = zl_introduce(lease, storage);
     if (!standing) return -1;
     Py_DECREF(standing);
-    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
-    int64_t from = size_bytes < 0 ? -1 : zl_take_integer(ZL_METHOD(storage, data_ptr));
+    int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
+    int64_t from = size_bytes < 0 ? -1 : zl_take_integer(ZL_ASK(storage, data_ptr));
     if (from == -1) return -1;
     if (!from || (uint64_t)size_bytes != lease->size_bytes) {
         PyErr_SetString(PyExc_RuntimeError,
@@ -186,7 +137,7 @@ zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
     PyObject *donor = NULL;
     if (start_moving(storage)) return NULL;
     if (!zl_lease_of(storage, &lease) && !lease) {
-        int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+        int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
         if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
         if (lease && (!(donor = anonymous_storage(lease)) || copy_and_swap(storage, lease, donor, keep_old_buffer)))
             Py_CLEAR(lease);
@@ -197,9 +148,9 @@ zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
 }
 
 zl_lease_t *zl_copy_of(PyObject *storage) {
-    int64_t size_bytes = zl_take_integer(ZL_METHOD(storage, nbytes));
+    int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
     zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
-    int64_t from = lease ? zl_take_integer(ZL_METHOD(storage, data_ptr)) : -1;
+    int64_t from = lease ? zl_take_integer(ZL_ASK(storage, data_ptr)) : -1;
     if (from == 0) PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory");
     if (from <= 0) {
         Py_XDECREF((PyObject *)lease);
@@ -210,11 +161,6 @@ zl_lease_t *zl_copy_of(PyObject *storage) {
     return lease;
 }
 
-static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {
-    zl_lease_t *lease;
-    return zl_lease_of(storage, &lease) ? NULL : lease ? (PyObject *)lease : Py_NewRef(Py_None);
-}
-
 static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
     return zl_as_lease(lease) ? zl_storage_over((zl_lease_t *)lease) : NULL;
 }
@@ -222,7 +168,7 @@ static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
 /* For a move whose copy is not ours to make. The caller swaps the two storages' pointers, which makes it true. */
 static PyObject *donor_for(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_lease_t *lease = zl_expect_arguments(count, 2) ? zl_as_lease(args[1]) : NULL;
-    PyObject *standing = lease ? introduce(lease, args[0]) : NULL;
+    PyObject *standing = lease ? zl_introduce(lease, args[0]) : NULL;
     Py_XDECREF(standing);
     return standing ? anonymous_storage(lease) : NULL;
 }
@@ -235,10 +181,12 @@ static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) { retur
 
 int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"lease_of", lease_of, METH_O, NULL}, {"storage_over", storage_over, METH_O, NULL},
-        {"donor_for", ZL_FAST(donor_for)},    {"move", ZL_FAST(move)},
-        {"copy_of", copy_of, METH_O, NULL},   {0},
+        {"storage_over", storage_over, METH_O, NULL},
+        {"donor_for", ZL_FAST(donor_for)},
+        {"move", ZL_FAST(move)},
+        {"copy_of", copy_of, METH_O, NULL},
+        {0},
     };
-    return !(storages = PyDict_New()) || !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
+    return !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
            PyModule_AddFunctions(module, functions);
 }

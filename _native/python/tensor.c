@@ -21,11 +21,11 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
     if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || home->header->settings.verify) return 0;
     int result;
     /* No complex dtype is listed, so there is no conjugate bit to ask about. */
-    if ((result = zl_take_truth(PyObject_GetAttr(tensor, zl_names.requires_grad))) ||
+    if ((result = zl_take_truth(ZL_ASK(tensor, requires_grad))) ||
         (result = zl_take_truth(PyObject_GetAttr(tensor, zl_names.__dict__))) ||
-        (result = zl_take_truth(ZL_METHOD(tensor, is_neg))))
+        (result = zl_take_truth(ZL_ASK(tensor, is_neg))))
         return result < 0 ? -1 : 0;
-    PyObject *dtype = PyObject_GetAttr(tensor, zl_names.dtype);
+    PyObject *dtype = ZL_ASK(tensor, dtype);
     if (!dtype) return -1;
     Py_DECREF(dtype); /* only compared; torch keeps its dtypes for good */
     if (!find_dtype(dtype, view)) return 0;
@@ -44,7 +44,7 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
         view->shape[dim] = borrowed.shape[dim];
         view->strides[dim] = borrowed.strides[dim];
     }
-    if ((view->offset = zl_take_integer(ZL_METHOD(tensor, storage_offset))) < 0) return -1;
+    if ((view->offset = zl_take_integer(ZL_ASK(tensor, storage_offset))) < 0) return -1;
     return zl_view_end_bytes(view) != UINT64_MAX;
 }
 
@@ -52,9 +52,9 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
  * and that object's references are ours and the one that torch keeps while the storage has other users. */
 static int dies_with(PyObject *tensor, PyObject *storage) {
     if (Py_REFCNT(storage) > 2) return 0;
-    int64_t users = zl_take_integer(ZL_METHOD(tensor, _use_count));
+    int64_t users = zl_take_integer(ZL_ASK(tensor, _use_count));
     if (users != 1) return users < 0 ? -1 : 0;
-    PyObject *implementation = PyObject_GetAttr(storage, zl_names._cdata);
+    PyObject *implementation = ZL_ASK(storage, _cdata);
     users = implementation ? zl_take_integer(ZL_CALL(zl_hooks.use_count, implementation)) : -1;
     Py_XDECREF(implementation);
     return users < 0 ? -1 : users == 2;
@@ -65,17 +65,17 @@ typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } route_t;
 /* Nobody could tell whether a dying storage was moved, so it is only copied. A resizable one belongs to torch's
  * allocator, and no NumPy view points at it. */
 static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
-    int answer = zl_take_truth(ZL_CALL(zl_hooks.is_torch_shared, storage));
+    int answer = zl_take_truth(ZL_ASK(storage, is_shared));
     if (answer) return answer < 0 ? FAILED : ASK_PYTHON;
     if (temporary && (answer = dies_with(tensor, storage))) return answer < 0 ? FAILED : COPY;
-    if (zl_hooks.swap && (answer = zl_take_truth(ZL_METHOD(storage, resizable)))) return answer < 0 ? FAILED : MOVE;
+    if (zl_hooks.swap && (answer = zl_take_truth(ZL_ASK(storage, resizable)))) return answer < 0 ? FAILED : MOVE;
     return ASK_PYTHON;
 }
 
 /* A Lease, or None for a storage that must stay where it is. */
 static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary) {
     zl_lease_t *lease = NULL;
-    PyObject *storage = ZL_METHOD(tensor, untyped_storage);
+    PyObject *storage = ZL_ASK(tensor, untyped_storage);
     route_t route = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : route_in(tensor, storage, temporary);
     if (lease)
         zl_tally(lease->pool, ZL_BYTES_NOT_COPIED, zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);

@@ -121,6 +121,7 @@ def repeated_in_a_thread(step):
         while not stop.is_set():
             step()
 
+    step()  # A child that is forked during one of torch's one-time initialisations waits for it for good.
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(repeat)
         try:

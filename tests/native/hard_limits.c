@@ -207,7 +207,13 @@ static void journal(void) {
         zl_retire(pool, &handle);
     }
     EXPECT_OK(zl_alloc(pool, 1, ZL_MESSAGE, true, &message));
-    EXPECT_OK(zl_queue_put(&port, message, blocks, count));
+    for (size_t i = 0; i < count; i++) zl_retain(pool, blocks[i]);
+    EXPECT_OK(zl_queue_put(&port, &(zl_mail_t){.message = message, .count = count, .blocks = blocks}));
+    uint32_t carried[ZL_MAIL_BLOCKS];
+    zl_mail_t mail = {.blocks = carried};
+    EXPECT_OK(zl_queue_get(&port, &mail));
+    EXPECT(mail.message == message && mail.count == ZL_MAIL_BLOCKS);
+    EXPECT_OK(zl_queue_unget(&port, &mail));
     pid_t child = checked_fork();
     if (!child) _exit(0);
     expect_success(child);

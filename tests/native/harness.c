@@ -165,28 +165,35 @@ zl_port_t new_queue(zl_pool_t *pool, uint64_t capacity) {
 
 zl_status_t put_letter(zl_port_t *port, uint64_t sender, uint64_t number, const marked_t *blocks, size_t count) {
     letter_t letter = {.sender = sender, .number = number, .count = count};
-    uint32_t message, carried[LETTER_PARCELS];
+    uint32_t carried[LETTER_PARCELS];
+    zl_mail_t mail = {.short_bytes = sizeof letter, .count = count, .blocks = carried};
     for (size_t i = 0; i < count; i++) {
         letter.parcels[i].marked = blocks[i];
-        zl_name(port->pool, carried[i] = blocks[i].block, &letter.parcels[i].handle);
+        zl_retain(port->pool, carried[i] = blocks[i].block);
+        zl_name(port->pool, carried[i], &letter.parcels[i].handle);
     }
-    EXPECT_OK(zl_alloc(port->pool, sizeof letter, ZL_MESSAGE, true, &message));
-    memcpy(zl_address(port->pool, message), &letter, sizeof letter);
-    zl_status_t status = zl_queue_put(port, message, carried, count);
-    if (status) zl_release(port->pool, message);
+    memcpy(mail.bytes, &letter, sizeof letter);
+    zl_status_t status = number % 2 ? ZL_COLD : zl_queue_put(port, &mail);
+    if (status == ZL_COLD) {
+        EXPECT_OK(zl_alloc(port->pool, number % 2 ? ZL_SHORT_BYTES + 1 : sizeof letter, ZL_MESSAGE, true, &mail.message));
+        memcpy(zl_address(port->pool, mail.message), &letter, sizeof letter);
+        status = zl_queue_put(port, &mail);
+    }
+    if (status) zl_drop_mail(port->pool, &mail);
     return status;
 }
 
 bool get_letter(zl_port_t *port, letter_t *letter) {
-    uint32_t message;
-    zl_status_t status = zl_queue_get(port, &message);
+    uint32_t carried[ZL_MAIL_BLOCKS];
+    zl_mail_t mail = {.blocks = carried};
+    zl_status_t status = zl_queue_get(port, &mail);
     if (status == ZL_AGAIN) return false;
     EXPECT_OK(status);
-    EXPECT_EQUAL(zl_size_bytes(port->pool, message), sizeof *letter);
-    memcpy(letter, zl_address(port->pool, message), sizeof *letter);
-    EXPECT(letter->count <= LETTER_PARCELS);
+    EXPECT(mail.message ? zl_size_bytes(port->pool, mail.message) > ZL_SHORT_BYTES : mail.short_bytes == sizeof *letter);
+    memcpy(letter, mail.message ? zl_address(port->pool, mail.message) : mail.bytes, sizeof *letter);
+    EXPECT(letter->count <= LETTER_PARCELS && letter->count == mail.count);
     for (size_t i = 0; i < letter->count; i++) zl_release(port->pool, claim_marked(port->pool, &letter->parcels[i]).block);
-    zl_release(port->pool, message);
+    zl_drop_mail(port->pool, &mail);
     return true;
 }
 

@@ -189,29 +189,30 @@ static void judge_sleeper(void) {
     expect_success(sleeper);
 }
 
-static void get_one(void) {
-    letter_t letter;
-    EXPECT(get_letter(&port, &letter));
-    notes->done = 1;
-    EXPECT_OK(zl_queue_task_done(&port));
+static void get_two(void) {
+    for (letter_t letter; notes->done < 2;) {
+        EXPECT(get_letter(&port, &letter));
+        notes->done++;
+        EXPECT_OK(zl_queue_task_done(&port));
+    }
 }
 
 static void judge_get(void) {
-    uint64_t length = drain(2);
-    EXPECT(length == 1 || (length == 2 && !notes->done));
-    EXPECT(zl_queue_unfinished(&port) == 2 || (zl_queue_unfinished(&port) == 1 && notes->done));
+    uint64_t length = drain(2), unfinished = zl_queue_unfinished(&port);
+    EXPECT(length + notes->done == 2 || length + notes->done == 1);
+    EXPECT(unfinished + notes->done == 2 || (unfinished + notes->done == 3 && notes->done));
 }
 
 static void get_and_unget(void) {
-    uint32_t message;
-    EXPECT_OK(zl_queue_get(&port, &message));
-    EXPECT_OK(zl_queue_unget(&port, message));
-    notes->done = 1;
+    uint32_t carried[2][ZL_MAIL_BLOCKS];
+    zl_mail_t mails[] = {{.blocks = carried[0]}, {.blocks = carried[1]}};
+    for (size_t i = 0; i < 2; i++) EXPECT_OK(zl_queue_get(&port, &mails[i]));
+    for (; notes->done < 2; notes->done++) EXPECT_OK(zl_queue_unget(&port, &mails[1 - notes->done]));
 }
 
 static void judge_unget(void) {
     uint64_t length = drain(2);
-    EXPECT(length == 2 || (length == 1 && !notes->done));
+    EXPECT(!notes->done || length == notes->done || length == notes->done + 1);
 }
 
 static void queue_two_privately(void) {
@@ -321,7 +322,7 @@ static const scenario_t SCENARIOS[] = {
     {"forked-child", NULL, allocate_blocks, fork_doomed_child, NULL},
     {"put", NULL, allocate_blocks, put_two, judge_put},
     {"wake", start_sleeper, NULL, put_empty_letter, judge_sleeper},
-    {"get", queue_two, NULL, get_one, judge_get},
+    {"get", queue_two, NULL, get_two, judge_get},
     {"unget", queue_two, NULL, get_and_unget, judge_unget},
     {"drop-queue", NULL, queue_two_privately, drop_queue, NULL},
     {"sweep", offer_and_exit, NULL, sweep, claim_offered},

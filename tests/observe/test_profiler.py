@@ -63,7 +63,7 @@ def test_a_pooled_tensor_is_not_copied_and_a_ready_one_not_waited_for():
         for put, get in channels:
             put(tensor)
             get()
-    assert list(p.report()) == ["allocate", "pickle", "rebuild"]
+    assert list(p.report()) == ["pickle", "rebuild"]
 
 
 def test_a_long_wait_is_one_span():

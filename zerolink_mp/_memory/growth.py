@@ -12,7 +12,6 @@ from .pool import Holder, Pool
 from .settings import format_size
 
 _MARGIN_BYTES = 32 << 20
-_ERRAND_BYTES = 64 << 10
 REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
 
 
@@ -21,7 +20,7 @@ def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
     if result != lib.ZL_COLD:
         return result
     # A small message may be the one that reports the shortage.
-    if (kind == lib.ZL_DATA or nbytes > _ERRAND_BYTES) and nbytes + _MARGIN_BYTES > machine.headroom()[0]:
+    if (kind == lib.ZL_DATA or nbytes > lib.ZL_ERRAND_BYTES) and nbytes + _MARGIN_BYTES > machine.headroom()[0]:
         return int(lib.ZL_NO_MEMORY)
     return native.try_allocate(pool.address, nbytes, kind, True)
 

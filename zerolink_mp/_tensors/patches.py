@@ -53,8 +53,9 @@ def _guard_move_out(original: Method) -> Method:
                 "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
             )
         result = original(self, *args, **kwargs)
-        if lease is not None and torch_compat.tensor_count(self) <= 1:  # or a NumPy view may still point at the block
-            del self._zerolink_lease  # type: ignore[attr-defined]
+        if lease is not None:
+            # A NumPy view may still point at the block.
+            self._zerolink_lease = lease if torch_compat.tensor_count(self) > 1 else None  # type: ignore[attr-defined]
         return result
 
     return move_out

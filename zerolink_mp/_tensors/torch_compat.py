@@ -14,10 +14,15 @@ swap_data_pointers = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 dlpack_exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
-is_torch_shared = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
+TensorBase, StorageBase = torch._C.TensorBase, torch._C.StorageBase
+"""_native/python/glue.h lists what C asks of them."""
+
+is_torch_shared = StorageBase.is_shared  # type: ignore[attr-defined]
 """Torch's own answer, which is true of every storage that it has mapped from a file."""
 
 storage_use_count = torch._C._storage_Use_Count
+storage_from_weak = torch.UntypedStorage._new_with_weak_ptr
+free_weak_storage = torch.UntypedStorage._free_weak_ref
 has_storage = torch._C._has_storage
 without_overrides = torch._C.DisableTorchFunction
 
