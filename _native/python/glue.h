@@ -10,14 +10,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dlpack.h"
 #include "internal.h"
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
 #define ZL_HOOKS(X)                                                                                              \
-    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) X(dtypes) X(exchange) \
+    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) \
     X(swap) X(view) X(pool_unusual) X(use_count) X(from_weak) X(free_weak) X(reducers) X(tensor_reducer) X(loads)  \
     X(empty_error) X(full_error) X(allocate_pinned) X(pin)
-#define ZL_NAMES(X) X(__dict__) X(_zerolink_lease) X(_zerolink_old_buffer)
+#define ZL_NAMES(X) X(_zerolink_lease) X(_zerolink_old_buffer)
 #define ZL_FIELD(name) PyObject *name;
 extern struct zl_hooks {
     ZL_HOOKS(ZL_FIELD)
@@ -74,6 +75,7 @@ extern struct zl_questions {
 } zl_questions;
 #define ZL_ASK(object, name) zl_ask(&zl_questions.name, object)
 PyObject *zl_ask(zl_question_t *question, PyObject *object);
+PyObject *zl_call_one(PyObject *function, PyObject *argument);
 PyObject *zl_call_on_address(PyObject *function, uintptr_t address);
 
 /* lease.c. A Lease is one reference to a block and one use of its pool. */
@@ -113,6 +115,7 @@ PyObject *zl_storage_over(zl_lease_t *lease);
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
 
 /* tensor.c */
+extern const dl_exchange_t *zl_exchange;
 int zl_install_tensors(PyObject *module);
 /* These two give 1, or 0 for a tensor that is not plain. `temporary`: nobody can see the tensor object again. */
 int zl_read_view(PyObject *tensor, zl_view_t *view);

@@ -26,7 +26,7 @@ int zl_take_truth(PyObject *result) {
 }
 
 int64_t zl_take_integer(PyObject *result) {
-    int64_t value = result ? PyLong_AsLongLong(result) : -1;
+    int64_t value = result ? PyLong_AsLong(result) : -1;
     Py_XDECREF(result);
     return value;
 }

@@ -102,7 +102,8 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
     walk.shared_count = plain->count = plain->tree_bytes = 0;
     plain->is_tensor = (PyObject *)Py_TYPE(item) == zl_hooks.tensor_type;
     if (!emit_object(&walk, item, temporary, 0) || !emit(plain, ".", 1)) return 0;
-    if (plain->count && PyDict_GetItem(zl_hooks.reducers, zl_hooks.tensor_type) != zl_hooks.tensor_reducer) return 0;
+    if (plain->count && PyDict_GetItemWithError(zl_hooks.reducers, zl_hooks.tensor_type) != zl_hooks.tensor_reducer)
+        return PyErr_Occurred() ? -1 : 0;
     /* Nothing is copied until every tensor is known to be plain. */
     for (size_t i = 0; i < plain->count; i++) {
         int result = zl_read_view(plain->tensors[i].object, &plain->tensors[i].view);

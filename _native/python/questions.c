@@ -37,8 +37,14 @@ PyObject *zl_ask(zl_question_t *question, PyObject *object) {
     return question->get ? question->get(question->descriptor, object, NULL) : ask_slowly(question, object);
 }
 
+PyObject *zl_call_one(PyObject *function, PyObject *argument) {
+    int flags = PyCFunction_CheckExact(function) ? PyCFunction_GetFlags(function) & ~METH_STATIC : 0;
+    if (flags == METH_O) return PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), argument);
+    return ZL_CALL(function, argument);
+}
+
 PyObject *zl_call_on_address(PyObject *function, uintptr_t address) {
-    PyObject *number = PyLong_FromVoidPtr((void *)address), *result = number ? ZL_CALL(function, number) : NULL;
+    PyObject *number = PyLong_FromVoidPtr((void *)address), *result = number ? zl_call_one(function, number) : NULL;
     Py_XDECREF(number);
     return result;
 }

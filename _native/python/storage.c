@@ -4,8 +4,6 @@
 
 #include <unistd.h>
 
-#include "dlpack.h"
-
 static PyObject *moving; /* storage -> the thread that is copying it */
 
 typedef struct loan {
@@ -27,8 +25,6 @@ static void end_loan(dl_managed_t *managed) {
 }
 
 static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
-    const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
-    if (!exchange) return NULL;
     if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
     size_t list_bytes = view->ndim * sizeof(int64_t);
     loan_t *loan = malloc(sizeof *loan + 2 * list_bytes);
@@ -52,7 +48,7 @@ static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_
     zl_use_pool(lease->pool);
     void *tensor;
     /* After a failure torch may or may not have called the deleter. Doubt delays reuse. */
-    return exchange->import_managed(&loan->managed, &tensor) ? NULL : tensor;
+    return zl_exchange->import_managed(&loan->managed, &tensor) ? NULL : tensor;
 }
 
 static PyObject *anonymous_storage(zl_lease_t *lease) {

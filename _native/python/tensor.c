@@ -2,16 +2,34 @@
  * Whatever else a tensor may be is left to _tensors/reduce.py. */
 #include "glue.h"
 
-#include "dlpack.h"
+enum { MAX_DTYPES = 16 };
 
-/* An entry of the `dtypes` hook: (torch.dtype, DLPack code, item size). */
-static PyObject *dtype_field(Py_ssize_t index, Py_ssize_t field) {
-    return PyTuple_GetItem(PyTuple_GetItem(zl_hooks.dtypes, index), field);
+const dl_exchange_t *zl_exchange;
+static struct dtype {
+    PyObject *object; /* torch keeps its dtypes for good */
+    unsigned char dlpack_code, item_bytes;
+} dtypes[MAX_DTYPES];
+static uint16_t dtype_count;
+
+static PyObject *bind_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule, *rows;
+    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &rows) ||
+        !(zl_exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api")))
+        return NULL;
+    for (dtype_count = 0; dtype_count < zl_min(MAX_DTYPES, (uint64_t)PyTuple_Size(rows)); dtype_count++) {
+        struct dtype *row = &dtypes[dtype_count];
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, dtype_count), "Obb", &row->object, &row->dlpack_code,
+                              &row->item_bytes))
+            return NULL;
+    }
+    Py_RETURN_NONE;
 }
 
 static bool find_dtype(PyObject *dtype, zl_view_t *view) {
-    for (view->dtype = 0; view->dtype < PyTuple_Size(zl_hooks.dtypes); view->dtype++)
-        if (dtype_field(view->dtype, 0) == dtype) return true;
+    for (view->dtype = 0; view->dtype < dtype_count; view->dtype++) {
+        view->item_bytes = dtypes[view->dtype].item_bytes;
+        if (dtypes[view->dtype].object == dtype) return true;
+    }
     return false;
 }
 
@@ -22,23 +40,20 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
     int result;
     /* No complex dtype is listed, so there is no conjugate bit to ask about. */
     if ((result = zl_take_truth(ZL_ASK(tensor, requires_grad))) ||
-        (result = zl_take_truth(PyObject_GetAttr(tensor, zl_names.__dict__))) ||
+        (result = zl_take_truth(PyObject_GenericGetDict(tensor, NULL))) ||
         (result = zl_take_truth(ZL_ASK(tensor, is_neg))))
         return result < 0 ? -1 : 0;
     PyObject *dtype = ZL_ASK(tensor, dtype);
     if (!dtype) return -1;
-    Py_DECREF(dtype); /* only compared; torch keeps its dtypes for good */
+    Py_DECREF(dtype); /* only compared */
     if (!find_dtype(dtype, view)) return 0;
 
-    const dl_exchange_t *exchange = PyCapsule_GetPointer(zl_hooks.exchange, "dlpack_exchange_api");
     dl_tensor_t borrowed;
-    if (!exchange) return -1;
-    if (exchange->borrow(tensor, &borrowed)) { /* sparse, nested, or with no memory of its own */
+    if (zl_exchange->borrow(tensor, &borrowed)) { /* sparse, nested, or with no memory of its own */
         PyErr_Clear();
         return 0;
     }
     if (borrowed.device_type != DL_CPU || !borrowed.data || borrowed.ndim > ZL_MAX_DIMS) return 0;
-    view->item_bytes = borrowed.dtype.bits / 8;
     view->ndim = (uint32_t)borrowed.ndim;
     for (uint32_t dim = 0; dim < view->ndim; dim++) {
         view->shape[dim] = borrowed.shape[dim];
@@ -55,7 +70,7 @@ static int dies_with(PyObject *tensor, PyObject *storage) {
     int64_t users = zl_take_integer(ZL_ASK(tensor, _use_count));
     if (users != 1) return users < 0 ? -1 : 0;
     PyObject *implementation = ZL_ASK(storage, _cdata);
-    users = implementation ? zl_take_integer(ZL_CALL(zl_hooks.use_count, implementation)) : -1;
+    users = implementation ? zl_take_integer(zl_call_one(zl_hooks.use_count, implementation)) : -1;
     Py_XDECREF(implementation);
     return users < 0 ? -1 : users == 2;
 }
@@ -108,13 +123,13 @@ static PyObject *tuple_of(const int64_t *values, uint32_t count) {
 static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view) {
     /* DLPack makes a storage that ends where the tensor does, so it serves only a tensor that spans its block. */
     if (view->offset == 0 && zl_view_end_bytes(view) == lease->size_bytes) {
-        PyObject *tensor = zl_first_tensor_over(lease, view, (unsigned)PyLong_AsLong(dtype_field(view->dtype, 1)));
+        PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code);
         if (tensor != Py_None) return tensor;
         Py_DECREF(tensor);
     }
     PyObject *storage = zl_storage_over(lease);
     if (!storage) return NULL;
-    return PyObject_CallFunction(zl_hooks.view, "NOLNN", storage, dtype_field(view->dtype, 0), (long long)view->offset,
+    return PyObject_CallFunction(zl_hooks.view, "NOLNN", storage, dtypes[view->dtype].object, (long long)view->offset,
                                  tuple_of(view->shape, view->ndim), tuple_of(view->strides, view->ndim));
 }
 
@@ -123,8 +138,7 @@ PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     if (!lease) return NULL;
     zl_view_t view;
     bool sound = !zl_view_read(bytes + sizeof(zl_handle_t), size_bytes - sizeof(zl_handle_t), &view) &&
-                 view.dtype < PyTuple_Size(zl_hooks.dtypes) &&
-                 view.item_bytes == PyLong_AsLong(dtype_field(view.dtype, 2)) &&
+                 view.dtype < dtype_count && view.item_bytes == dtypes[view.dtype].item_bytes &&
                  zl_view_end_bytes(&view) <= lease->size_bytes;
     PyObject *tensor = sound ? tensor_over(lease, &view) : zl_raise(ZL_DAMAGED, lease->pool);
     Py_DECREF(lease);
@@ -171,9 +185,7 @@ static bool read_shape(PyObject *shape, zl_view_t *view) {
 static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_view_t view = {0};
     if (!zl_expect_arguments(count, 2) || PyTuple_Size(args[0]) < 0) return NULL;
-    if (!find_dtype(args[1], &view)) Py_RETURN_NONE;
-    view.item_bytes = (uint16_t)PyLong_AsLong(dtype_field(view.dtype, 2));
-    if (!read_shape(args[0], &view)) Py_RETURN_NONE;
+    if (!find_dtype(args[1], &view) || !read_shape(args[0], &view)) Py_RETURN_NONE;
     zl_lease_t *lease = zl_lease_allocate(zl_home(), zl_view_end_bytes(&view), ZL_DATA);
     PyObject *tensor = lease ? tensor_over(lease, &view) : NULL;
     Py_XDECREF((PyObject *)lease);
@@ -182,6 +194,7 @@ static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *ar
 
 int zl_install_tensors(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"bind_tensors", bind_tensors, METH_VARARGS, NULL},
         {"describe", describe, METH_O, NULL},
         {"empty_if_plain", ZL_FAST(empty_if_plain)},
         {"rebuild", rebuild, METH_O, NULL},

@@ -114,10 +114,10 @@ def install() -> None:
         6: (torch.bool,),
     }  # by DLPack type code
     torch.UntypedStorage._zerolink_lease = None  # type: ignore[attr-defined]
+    rows = tuple((dtype, code, dtype.itemsize) for code, dtypes in plain.items() for dtype in dtypes)
+    native.bind_tensors(torch_compat.dlpack_exchange_api, rows)
     native.bind(
         tensor_type=torch.Tensor,
-        dtypes=tuple((dtype, code, dtype.itemsize) for code, dtypes in plain.items() for dtype in dtypes),
-        exchange=torch_compat.dlpack_exchange_api,
         tensor_base=torch_compat.TensorBase,
         storage_base=torch_compat.StorageBase,
         from_weak=torch_compat.storage_from_weak,
