@@ -64,13 +64,6 @@ static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_byte
     return ZL_OK;
 }
 
-/* Each member starts to look at a place of its own, and so tends to get back the slots that are in its core's cache. */
-static uint32_t choose_slot(const zl_pool_t *pool, uint64_t free_slots, unsigned size_class) {
-    uint32_t golden_turn = atomic_load_explicit(&pool->member, memory_order_relaxed) * UINT32_C(0x9e3779b9);
-    uint64_t ahead = free_slots & UINT64_MAX << ((uint64_t)golden_turn * slot_count(size_class) >> 32);
-    return zl_lowest_bit(ahead ? ahead : free_slots);
-}
-
 static zl_status_t take_slot(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages) {
     unsigned size_class = class_of((uint32_t)block->size_bytes);
     uint32_t *spans = &heap->spans[size_class], slot_bytes = zl_class_bytes(size_class);
@@ -83,7 +76,7 @@ static zl_status_t take_slot(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block
         zl_list_push(pool, spans, run);
     }
     zl_page_t *span = &pool->pages[*spans];
-    uint32_t slot = choose_slot(pool, span->free_slots, size_class);
+    uint32_t slot = zl_lowest_bit(span->free_slots);
     block->run = *spans;
     block->offset = (uint64_t)block->run * ZL_PAGE_BYTES + slot * slot_bytes;
     ZL_SUB(pool, span->free_slots, zl_bit(slot));

@@ -69,6 +69,15 @@ static inline void zl_pause(void) {
 #endif
 }
 
+/* Starts to fetch a cache line that we are about to write. Any address will do. */
+static inline void zl_prefetch(const void *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline uint64_t zl_min(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t zl_max(uint64_t a, uint64_t b) { return a > b ? a : b; }
 static inline uint64_t zl_round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }

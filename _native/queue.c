@@ -97,8 +97,6 @@ zl_status_t zl_queue_unget(zl_port_t *port, const zl_mail_t *mail) { return post
 static void unpack(zl_pool_t *pool, zl_mail_t *mail) {
     const zl_block_t *message = &pool->blocks[mail->message];
     const char *bytes = zl_address(pool, mail->message);
-    __builtin_prefetch(bytes);
-    __builtin_prefetch(bytes + 64);
     for (mail->count = 0; message->first && mail->count < ZL_MAIL_BLOCKS; mail->count++)
         zl_hold(pool, mail->blocks[mail->count] = pool->tickets[message->first].block, message->first);
     if (message->first || message->size_bytes > ZL_SHORT_BYTES) return;
@@ -107,13 +105,36 @@ static void unpack(zl_pool_t *pool, zl_mail_t *mail) {
     mail->message = 0;
 }
 
+/* A get follows a chain of records that the sender's core wrote last, and waits for each in turn. Records are reused
+ * last in, first out, so the next message mostly has the same ones, and they can all be fetched at once. */
+static void note_trail(zl_port_t *port, const zl_ticket_t *ticket) {
+    const zl_pool_t *pool = port->pool;
+    const zl_block_t *message = &pool->blocks[ticket->block];
+    const zl_ticket_t *inner = &pool->tickets[message->first];
+    const zl_block_t *block = &pool->blocks[inner->block];
+    const char *bytes = zl_address(pool, ticket->block);
+    const void *lines[] = {
+        ticket, message, &pool->pages[message->run], bytes, bytes + 64, inner, block, &pool->header->heap,
+    };
+    _Static_assert(sizeof lines == sizeof port->trail, "the trail has room for each line");
+    for (size_t i = 0; i < sizeof lines / sizeof *lines; i++)
+        atomic_store_explicit(&port->trail[i], lines[i], memory_order_relaxed);
+}
+
+static void prefetch_trail(const zl_port_t *port) {
+    for (size_t i = 0; i < sizeof port->trail / sizeof *port->trail; i++)
+        zl_prefetch(atomic_load_explicit(&port->trail[i], memory_order_relaxed));
+}
+
 zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
+    prefetch_trail(port);
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
     if (ticket) {
+        note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;
         ZL_SUB(pool, queue->length, 1);
         zl_hold(pool, mail->message, ticket);

@@ -165,6 +165,7 @@ typedef struct zl_port { /* one process's end of a queue */
     int bell; /* an eventfd that is readable while the queue has messages, once someone watches it */
     _Atomic uint32_t rests, rests_left; /* waits that skip the spin */
     _Atomic bool has_core;              /* the last yield found nobody else waiting to run */
+    const void *_Atomic trail[8];       /* the cache lines that the last get touched */
 } zl_port_t;
 
 /* A message outside its queue. It has a reference to `message` and to each of `blocks`, the blocks that it mentions.

@@ -99,6 +99,7 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     if (!plain) return PyErr_NoMemory();
     spare = NULL;
     zl_pool_t *pool = channel->port.pool;
+    zl_prefetch(&pool->blocks[channel->port.queue]);
     bool temporary = is_temporary(args[0]);
     PyObject *end_pickle = ZL_TRACE_BEGIN("pickle");
     int is_plain = zl_plain_read(plain, args[0], temporary, pool);

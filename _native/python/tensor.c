@@ -136,6 +136,7 @@ static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view) {
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     zl_lease_t *lease = zl_lease_claim(bytes, size_bytes, ZL_DATA);
     if (!lease) return NULL;
+    __builtin_prefetch(lease->address); /* for the caller, who will read it next */
     zl_view_t view;
     bool sound = !zl_view_read(bytes + sizeof(zl_handle_t), size_bytes - sizeof(zl_handle_t), &view) &&
                  view.dtype < dtype_count && view.item_bytes == dtypes[view.dtype].item_bytes &&

@@ -9,7 +9,7 @@ from typing import Any
 
 import iceoryx2 as iox2
 import torch
-from workloads.payloads import NewTensor
+from workloads.payloads import NewTensor, view_maker
 from workloads.transports import Transport
 
 # The public methods are Python wrappers that check types and then call these.
@@ -23,7 +23,7 @@ class _Channel:
         self._name = uuid.uuid4().hex
         self._size_bytes = size_bytes
         self._depth = depth
-        self._view_at = (ctypes.c_char * size_bytes).from_address
+        self._view_at = view_maker(size_bytes)
 
     def _service(self) -> Any:
         node = iox2.NodeBuilder.new().config(self._config).signal_handling_mode(iox2.SignalHandlingMode.Disabled)

@@ -1,6 +1,7 @@
 """What is sent, and how the receiver checks it."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -31,9 +32,15 @@ class Payload(Protocol):
     def tensors_in(self, message: Any) -> list[Any]: ...
 
 
+@functools.cache
+def view_maker(size_bytes: int) -> Callable[[int], ctypes.Array[ctypes.c_char]]:
+    """Views that many bytes at an address."""
+    return (ctypes.c_char * size_bytes).from_address
+
+
 def tensor_bytes(tensor: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
     """View a contiguous CPU tensor's memory. Any torch operation would cost as much as a small message does."""
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return view_maker(tensor.nbytes)(tensor.data_ptr())
 
 
 @dataclass(frozen=True)
