@@ -49,7 +49,7 @@ static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_
     for (uint32_t left = orders; left; left &= left - 1) {
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
         for (int tried = 0; run != ZL_NO_PAGE && tried < WARM_CANDIDATES; tried++, run = pool->pages[run].next)
-            if (zl_resident_pages(pool, run, 1) && zl_resident_pages(pool, run, pages) == pages) return run;
+            if (zl_is_warm(pool, run, pages)) return run;
     }
     return heap->free_runs[zl_lowest_bit(orders)];
 }

@@ -133,6 +133,7 @@ typedef struct zl_range {
     uint32_t first, pages;
 } zl_range_t;
 uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages);
+bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
 bool zl_cache_is_over(const zl_pool_t *pool);

@@ -57,7 +57,7 @@ static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_growth_t growth,
     zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status || !pages) return status;
     if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
-    if (zl_resident_pages(pool, block->run, pages) == pages) return ZL_OK;
+    if (zl_is_warm(pool, block->run, pages)) return ZL_OK;
     if (growth == ZL_STAY_WARM) return ZL_COLD;
     *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;

@@ -31,6 +31,16 @@ uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages
     return count;
 }
 
+bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages) {
+    uint32_t end = first + pages;
+    if (end > pool->header->resident_end) return false;
+    const uint64_t *word = &pool->resident[first / 64], *last = &pool->resident[(end - 1) / 64];
+    uint64_t missing = ~*word & word_mask(first, end);
+    if (word == last || missing) return !missing;
+    while (++word < last) missing |= ~*word;
+    return !(missing | (~*last & word_mask((end - 1) / 64 * 64, end)));
+}
+
 static void set_resident(zl_pool_t *pool, zl_range_t range, bool resident) {
     zl_header_t *header = pool->header;
     uint32_t end = range.first + range.pages;
