@@ -8,6 +8,7 @@
 
 /* Below this size the receiver still finds the bytes in a cache, which streaming stores would pass by. */
 enum { STREAM_FROM_BYTES = 8 << 20 };
+enum { STREAM_PART_BYTES = 16 << 10 }; /* each part ends with a fence */
 
 __attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t size_bytes) {
     size_t at = -(uintptr_t)to % 64;
@@ -23,12 +24,14 @@ __attribute__((target("avx2"))) static void stream(char *to, const char *from, s
 }
 #endif
 
-void zl_copy(void *to, const void *from, size_t size_bytes) {
+void zl_copy_part(void *to, const void *from, size_t size_bytes, size_t whole_bytes) {
 #if defined(__x86_64__)
-    if (size_bytes >= STREAM_FROM_BYTES && __builtin_cpu_supports("avx2")) {
+    if (whole_bytes >= STREAM_FROM_BYTES && size_bytes >= STREAM_PART_BYTES && __builtin_cpu_supports("avx2")) {
         stream(to, from, size_bytes);
         return;
     }
+#else
+    (void)whole_bytes;
 #endif
     memcpy(to, from, size_bytes);
 }

@@ -62,6 +62,15 @@ zl_status_t zl_view_read(const void *bytes, size_t size_bytes, zl_view_t *view) 
     return ZL_OK;
 }
 
+bool zl_make_contiguous(zl_view_t *view) {
+    int64_t items = 1;
+    for (uint32_t dim = view->ndim; dim--;) {
+        view->strides[dim] = items;
+        if (__builtin_mul_overflow(items, view->shape[dim], &items)) return false;
+    }
+    return zl_view_end_bytes(view) != UINT64_MAX;
+}
+
 uint64_t zl_view_end_bytes(const zl_view_t *view) {
     int64_t end, reach, items = 1;
     if (view->offset < 0 || !view->item_bytes || __builtin_add_overflow(view->offset, 1, &end)) return UINT64_MAX;

@@ -143,6 +143,7 @@ size_t zl_view_bytes(const zl_view_t *view);
 size_t zl_view_write(const zl_view_t *view, void *out); /* at most sizeof *view */
 zl_status_t zl_view_read(const void *bytes, size_t size_bytes, zl_view_t *view);
 uint64_t zl_view_end_bytes(const zl_view_t *view); /* UINT64_MAX for an impossible view */
+bool zl_make_contiguous(zl_view_t *view);          /* sets the strides; false for an impossible shape */
 
 /* leases.c. Allocating, claiming and retaining each give one reference, which zl_release() takes back. */
 zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int may_grow, uint32_t *block);
@@ -198,6 +199,6 @@ void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t t
 enum { ZL_QUEUE_BYTES = 64 };
 
 /* copy.c */
-void zl_copy(void *to, const void *from, size_t size_bytes);
+void zl_copy_part(void *to, const void *from, size_t size_bytes, size_t whole_bytes); /* of a copy of that size */
 
 #endif

@@ -40,6 +40,12 @@ def _scaling_figures(tenth: str, full: str) -> tuple[Figure, ...]:
     )
 
 
+def _process_start(name: str, population: str, pooled: int) -> Row:
+    figures = Figure(f"Process start, {population}", "running"), Figure(f"Start and join, {population}", "joined")
+    parameters = {"tensors": 100_000, "size_bytes": 64, "pooled": pooled}
+    return Row(name, "extra_workloads.overheads:process_start", figures, parameters)
+
+
 ROWS = (
     *(replace(row, contestants=(*_TRANSPORTS, LIMIT.name)) for row in STREAMS),
     Row(
@@ -79,15 +85,8 @@ ROWS = (
         _QUEUES,
     ),
     Row("first-send", "extra_workloads.latency:first_send", (Figure("First send, 64 MiB"),), {"size_bytes": 64 * MIB}),
-    Row(
-        "process-start",
-        "extra_workloads.overheads:process_start",
-        (
-            Figure("Process start, 100,000 live tensors", "running"),
-            Figure("Process start and join, 100,000 live tensors", "joined"),
-        ),
-        {"tensors": 100_000, "size_bytes": 64},
-    ),
+    _process_start("process-start", "100,000 live tensors, ours pooled", pooled=100_000),
+    _process_start("process-start-private", "100,000 private tensors", pooled=1),
     Row(
         "allocate",
         "extra_workloads.overheads:allocation",

@@ -2,18 +2,27 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-from ._memory import ENABLED
-from ._tensors import worker
+import torch
+
+from ._memory import ENABLED, native
+from ._tensors import torch_compat, worker
+
+
+def _collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    stacked = native.stack_if_plain(batch)
+    return torch_compat.collate_tensors(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
 
 def worker_init_fn(worker_id: int) -> None:
     """Makes a DataLoader's workers collate into the pool: ``DataLoader(..., worker_init_fn=mp.worker_init_fn)``.
 
-    Most of its work is done by the time that it runs: a spawned worker has had to import this package to find it.
+    A spawned worker has to import this package to find the hook, and that alone puts its batches in the pool.
     """
-    if ENABLED:
-        worker.current()
+    in_worker = ENABLED and worker.current() is not None
+    if in_worker and torch_compat.default_collators.get(torch.Tensor) is torch_compat.collate_tensors:
+        torch_compat.default_collators[torch.Tensor] = _collate_tensors
 
 
 def _run_both(fn: Callable[[int], object], worker_id: int) -> None:

@@ -118,9 +118,13 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
 extern const dl_exchange_t *zl_exchange;
 int zl_install_tensors(PyObject *module);
 /* These two give 1, or 0 for a tensor that is not plain. `temporary`: nobody can see the tensor object again. */
-int zl_read_view(PyObject *tensor, zl_view_t *view);
+int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /* `first_item` may be NULL */
 int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease);
+PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view);
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
+
+/* stack.c */
+int zl_install_stacking(PyObject *module);
 
 /* plain.c */
 enum { ZL_PLAIN_TENSORS = ZL_MAIL_BLOCKS, ZL_PLAIN_TREE_BYTES = 8192 };

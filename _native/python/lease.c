@@ -18,7 +18,7 @@ zl_pool_t *zl_home(void) {
 
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes) {
     PyThreadState *thread = size_bytes > KEEP_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    zl_copy(to, from, size_bytes);
+    zl_copy_part(to, from, size_bytes, size_bytes);
     if (thread) PyEval_RestoreThread(thread);
 }
 

@@ -106,7 +106,7 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
         return PyErr_Occurred() ? -1 : 0;
     /* Nothing is copied until every tensor is known to be plain. */
     for (size_t i = 0; i < plain->count; i++) {
-        int result = zl_read_view(plain->tensors[i].object, &plain->tensors[i].view);
+        int result = zl_read_view(plain->tensors[i].object, &plain->tensors[i].view, NULL);
         if (result <= 0) return result;
     }
     for (size_t i = 0; i < plain->count; i++) {

@@ -33,7 +33,7 @@ static bool find_dtype(PyObject *dtype, zl_view_t *view) {
     return false;
 }
 
-int zl_read_view(PyObject *tensor, zl_view_t *view) {
+int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
     zl_pool_t *home = zl_home();
     if (!home) return -1;
     if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || home->header->settings.verify) return 0;
@@ -54,6 +54,7 @@ int zl_read_view(PyObject *tensor, zl_view_t *view) {
         return 0;
     }
     if (borrowed.device_type != DL_CPU || !borrowed.data || borrowed.ndim > ZL_MAX_DIMS) return 0;
+    if (first_item) *first_item = (const char *)borrowed.data + borrowed.byte_offset;
     view->ndim = (uint32_t)borrowed.ndim;
     for (uint32_t dim = 0; dim < view->ndim; dim++) {
         view->shape[dim] = borrowed.shape[dim];
@@ -120,7 +121,7 @@ static PyObject *tuple_of(const int64_t *values, uint32_t count) {
     return tuple;
 }
 
-static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view) {
+PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view) {
     /* DLPack makes a storage that ends where the tensor does, so it serves only a tensor that spans its block. */
     if (view->offset == 0 && zl_view_end_bytes(view) == lease->size_bytes) {
         PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code);
@@ -141,7 +142,7 @@ PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     bool sound = !zl_view_read(bytes + sizeof(zl_handle_t), size_bytes - sizeof(zl_handle_t), &view) &&
                  view.dtype < dtype_count && view.item_bytes == dtypes[view.dtype].item_bytes &&
                  zl_view_end_bytes(&view) <= lease->size_bytes;
-    PyObject *tensor = sound ? tensor_over(lease, &view) : zl_raise(ZL_DAMAGED, lease->pool);
+    PyObject *tensor = sound ? zl_tensor_over(lease, &view) : zl_raise(ZL_DAMAGED, lease->pool);
     Py_DECREF(lease);
     return tensor;
 }
@@ -150,7 +151,7 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
     zl_view_t view;
     zl_lease_t *lease;
     char bytes[sizeof view];
-    int plain = zl_read_view(tensor, &view);
+    int plain = zl_read_view(tensor, &view, NULL);
     if (plain > 0) plain = zl_pool_tensor(tensor, &view, false, &lease);
     if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_None);
     zl_tally(lease->pool, ZL_TENSORS_SENT, 1);
@@ -171,16 +172,13 @@ static bool read_shape(PyObject *shape, zl_view_t *view) {
     if (PyTuple_Size(shape) == 1 && PyTuple_Check(PyTuple_GetItem(shape, 0))) shape = PyTuple_GetItem(shape, 0);
     if (PyTuple_Size(shape) < 1 || PyTuple_Size(shape) > ZL_MAX_DIMS) return false;
     view->ndim = (uint32_t)PyTuple_Size(shape);
-    int64_t items = 1;
-    for (uint32_t dim = view->ndim; dim--;) {
+    for (uint32_t dim = 0; dim < view->ndim; dim++) {
         PyObject *size = PyTuple_GetItem(shape, dim);
         int overflow;
         if (!PyLong_CheckExact(size)) return false;
         view->shape[dim] = PyLong_AsLongLongAndOverflow(size, &overflow);
-        view->strides[dim] = items;
-        if (__builtin_mul_overflow(items, view->shape[dim], &items)) return false;
     }
-    return zl_view_end_bytes(view) != UINT64_MAX;
+    return zl_make_contiguous(view);
 }
 
 static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -188,7 +186,7 @@ static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *ar
     if (!zl_expect_arguments(count, 2) || PyTuple_Size(args[0]) < 0) return NULL;
     if (!find_dtype(args[1], &view) || !read_shape(args[0], &view)) Py_RETURN_NONE;
     zl_lease_t *lease = zl_lease_allocate(zl_home(), zl_view_end_bytes(&view), ZL_DATA);
-    PyObject *tensor = lease ? tensor_over(lease, &view) : NULL;
+    PyObject *tensor = lease ? zl_tensor_over(lease, &view) : NULL;
     Py_XDECREF((PyObject *)lease);
     return tensor;
 }

@@ -34,18 +34,16 @@ def _note_time(slot: Any) -> None:
     slot.value = perf_counter()
 
 
-def process_start(transport: Torch | Zerolink, effort: Effort, tensors: int, size_bytes: int) -> Figures:
+def process_start(transport: Torch | Zerolink, effort: Effort, tensors: int, size_bytes: int, pooled: int) -> Figures:
     """Fork while many tensors are alive.
 
-    Ours are pooled, so the child needs a lease on each. Torch's are private, which is its best case: it needs a
-    descriptor and a mapping for each shared tensor, and cannot have this many.
+    Of ours, `pooled` are in the pool, and the child needs a lease on each. Torch's are all private, which is its best
+    case: it needs a descriptor and a mapping for each shared tensor, and cannot have this many.
     """
-    if isinstance(transport, Zerolink):
-        allocate = transport.shared_allocator()
-        live = [allocate(size_bytes) for _ in range(tensors)]
-    else:
-        live = [torch.empty(size_bytes, dtype=torch.uint8) for _ in range(tensors)]
+    allocate = transport.shared_allocator()
+    live = [allocate(size_bytes) for _ in range(pooled if isinstance(transport, Zerolink) else 0)]
     transport.audit_tensors(live)
+    live += [torch.empty(size_bytes, dtype=torch.uint8) for _ in range(tensors - len(live))]
 
     child_began = transport.context.RawValue("d")
     running, joined = [], []

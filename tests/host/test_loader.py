@@ -1,11 +1,14 @@
 """What the DataLoader hook adds: batches born in the pool, small slices, and nothing stranded."""
 
 import gc
+import zlib
 
+import numpy as np
 import pytest
 import torch
 from support import KIB, MIB, PATIENCE_S, kept, values_in, wait_for_live_bytes
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import zerolink_mp as mp
 
@@ -45,6 +48,74 @@ def test_hook_alone_collates_into_the_pool_and_runs_the_users_hook(method):
     assert [born_pooled for _, born_pooled, _ in batches] == [True] * 4
     assert [worker for _, _, worker in batches] == [(0, 0), (1, 1)] * 2
     assert (mp.stats().live_blocks, mp.stats().fallbacks) == (4, 0)
+
+
+def noise(*shape, dtype=torch.float32, seed=0):
+    return torch.randint(0, 2 if dtype is torch.bool else 100, shape, generator=torch.manual_seed(seed)).to(dtype)
+
+
+def several(*shape, count=3, **options):
+    return [noise(*shape, seed=seed, **options) for seed in range(count)]
+
+
+SAMPLES = {
+    **{str(dtype): lambda dtype=dtype: several(5, 7, dtype=dtype) for dtype in (torch.bool, torch.half, torch.int64)},
+    "large, with odd starts and ends": lambda: [t[3:] for t in several(3 * MIB + 40, dtype=torch.uint8)],
+    "large, of small samples": lambda: several(1001, count=2200),
+    "scalars": several,
+    "one sample": lambda: several(4, count=1),
+    "one tensor again and again": lambda: [noise(4)] * 3,
+    "rows of one tensor": lambda: list(noise(6, 4)),
+    "sides of 1 with any stride": lambda: [t[:1, None] for t in several(4, 6)],
+    "arrays": lambda: [np.arange(6.0).reshape(2, 3) + i for i in range(3)],
+    "pairs": lambda: list(zip(several(2), several(3, 1), strict=True)),
+    "eight dimensions": lambda: several(*[2] * 8),
+    "empty": lambda: several(0, 3),
+    "complex": lambda: several(4, dtype=torch.complex64),
+    "transposed": lambda: [t.t() for t in several(3, 3)],
+    "last one transposed": lambda: [*several(3, 3), noise(3, 3).t()],
+    "last one expanded": lambda: [*several(3), torch.ones(1).expand(3)],
+    "last one negative": lambda: [*several(3), torch._neg_view(noise(3))],
+    "last one of another dtype": lambda: [*several(3), noise(3, dtype=torch.int32)],
+    "last one of another shape": lambda: [*several(2, 3), noise(3, 2)],
+    "last one of another rank": lambda: [*several(3), noise(3, 1)],
+    "last one needs a gradient": lambda: [*several(3), noise(3).requires_grad_()],
+    "last one is no tensor": lambda: [*several(3), None],
+    "sparse": lambda: [t.to_sparse() for t in several(3)],
+}
+
+
+def collate_and_describe(names):
+    def describe(tensor):
+        values = tensor.contiguous().numpy().tobytes()
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.untyped_storage().nbytes(), zlib.crc32(values)
+
+    try:
+        batch = default_collate(SAMPLES[names[0]]())
+    except (RuntimeError, TypeError, AttributeError) as error:
+        return names[0], repr(error)
+    return names[0], [describe(tensor) for tensor in (batch if isinstance(batch, list) else [batch])]
+
+
+def test_the_hook_collates_as_torch_does(fork):
+    options = {"num_workers": 1, "collate_fn": collate_and_describe}
+    expected = dict(load(list(SAMPLES), fork, worker_init_fn=None, **options))
+    assert dict(load(list(SAMPLES), fork, **options)) == expected
+    assert sum(isinstance(outcome, str) for outcome in expected.values()) == 5
+
+
+def refuse_to_stack(worker_id):
+    torch.stack = None
+
+
+def test_the_hook_stacks_plain_samples_itself(fork):
+    batches = list(load(Numbered(4), fork, batch_size=2, worker_init_fn=mp.with_worker_init(refuse_to_stack)))
+    assert [values_in(batch) for batch in batches] == [[0, 1], [2, 3]]
+
+
+def test_the_hook_leaves_a_users_own_default_for_tensors(fork):
+    default_collate_fn_map[torch.Tensor] = lambda batch, collate_fn_map: len(batch)
+    assert list(load(Numbered(3), fork, batch_size=2)) == [2, 1]
 
 
 def test_error_in_the_users_hook_reaches_the_loop(fork):

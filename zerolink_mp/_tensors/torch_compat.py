@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 
 _CPU = torch.device("cpu")
@@ -25,6 +26,8 @@ storage_from_weak = torch.UntypedStorage._new_with_weak_ptr
 free_weak_storage = torch.UntypedStorage._free_weak_ref
 has_storage = torch._C._has_storage
 without_overrides = torch._C.DisableTorchFunction
+
+default_collators, collate_tensors = _collate.default_collate_fn_map, _collate.collate_tensor_fn
 
 MOVES_OUT = ("_share_fd_cpu_", "_share_filename_cpu_")
 NEW_SHARED = "_new_shared"
