@@ -58,25 +58,6 @@ void zl_device_set_limits(zl_pool_t *pool, uint32_t index, const zl_device_t *re
     zl_unlock(pool);
 }
 
-size_t zl_device_holders(zl_pool_t *pool, uint32_t device, zl_holder_t holders[ZL_MAX_MEMBERS]) {
-    size_t count = 0;
-    for (uint32_t member = 1; member < pool->header->members_end; member++) {
-        zl_lock(pool);
-        zl_holder_t total = {.pid = pool->members[member].pid};
-        for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
-            for (uint64_t bits = zl_holds(pool, member)[word]; bits; bits &= bits - 1) {
-                const zl_block_t *block = &pool->blocks[word * 64 + zl_lowest_bit(bits)];
-                if (!block->slab || zl_slab_at(pool, block->slab)->device != device) continue;
-                total.held_bytes += block->size_bytes;
-                total.held_blocks++;
-            }
-        }
-        zl_unlock(pool);
-        if (total.held_blocks) holders[count++] = total;
-    }
-    return count;
-}
-
 /* `sign` is 1 or -1. Pinned blocks are host memory, so they count among the pool's own as well. */
 static void account(zl_pool_t *pool, zl_slab_t *slab, const zl_block_t *block, int sign) {
     zl_device_t *device = &pool->header->devices[slab->device];

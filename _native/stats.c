@@ -41,12 +41,17 @@ void zl_stats(zl_pool_t *pool, zl_stats_t *stats) {
     zl_unlock(pool);
 }
 
-static zl_holder_t holder(const zl_pool_t *pool, uint32_t member) {
+static bool is_on(const zl_pool_t *pool, const zl_block_t *block, int device) {
+    if (device == ZL_HOST) return zl_is_payload(block->kind);
+    return block->slab && zl_slab_at(pool, block->slab)->device == (uint32_t)device;
+}
+
+static zl_holder_t holder(const zl_pool_t *pool, uint32_t member, int device) {
     zl_holder_t total = {.pid = pool->members[member].pid};
     for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
         for (uint64_t bits = zl_holds(pool, member)[word]; bits; bits &= bits - 1) {
             const zl_block_t *block = &pool->blocks[word * 64 + zl_lowest_bit(bits)];
-            if (!zl_is_payload(block->kind)) continue;
+            if (!is_on(pool, block, device)) continue;
             total.held_bytes += block->size_bytes;
             total.held_blocks++;
         }
@@ -54,11 +59,11 @@ static zl_holder_t holder(const zl_pool_t *pool, uint32_t member) {
     return total;
 }
 
-size_t zl_holders(zl_pool_t *pool, zl_holder_t holders[ZL_MAX_MEMBERS]) {
+size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBERS]) {
     size_t count = 0;
     for (uint32_t member = 1; member < pool->header->members_end; member++) {
         zl_lock(pool);
-        if (pool->members[member].taken) holders[count++] = holder(pool, member);
+        if (pool->members[member].taken && (holders[count] = holder(pool, member, device)).held_blocks) count++;
         zl_unlock(pool);
     }
     return count;

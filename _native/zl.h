@@ -41,7 +41,8 @@ typedef enum zl_kind {
     ZL_SCOPE,       /* no bytes: it only owns tickets, which end with it */
     ZL_SLAB,        /* describes a slab: see slabs.h */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
-    ZL_PROGRESS     /* counters that a process's GPU streams write */
+    ZL_PROGRESS,    /* counters that a process's GPU streams write */
+    ZL_FILLER       /* occupies pages for a moment, to warm them */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -96,7 +97,9 @@ void zl_close_idle_pools(void);
 /* stats.c */
 void zl_count(zl_pool_t *pool, unsigned counter, uint64_t amount);
 void zl_stats(zl_pool_t *pool, zl_stats_t *stats);
-size_t zl_holders(zl_pool_t *pool, zl_holder_t holders[ZL_MAX_MEMBERS]);
+enum { ZL_HOST = -1 };
+/* The members that hold tensors or messages on the host, or blocks on one of the devices of slabs.h. */
+size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBERS]);
 
 /* members.c. Takes back what dead members held. Unless `force`, it skips its turn when it ran a moment ago. */
 void zl_sweep(zl_pool_t *pool, int force);

@@ -11,7 +11,7 @@ from isolation import offline_launcher
 from markdown_table import markdown_table
 from suite import CONTESTANTS, PEERS, RAY, ROWS
 
-from zerolink_mp._cli.bench.options import add_run_options, plan_from
+from zerolink_mp._cli.bench.options import add_run_options, add_selection, plan_from
 from zerolink_mp._cli.bench.process import MeasurementError
 from zerolink_mp._cli.bench.results import as_document
 from zerolink_mp._cli.bench.rows import Contestant
@@ -24,15 +24,7 @@ _INSTALL = "pip install -r benchmarks/requirements.txt"
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_run_options(parser, ROWS)
-    names = [contestant.name for contestant in CONTESTANTS]
-    parser.add_argument(
-        "--contestants",
-        nargs="+",
-        choices=names,
-        default=names,
-        metavar="NAME",
-        help=f"measure only these: {', '.join(names)}",
-    )
+    add_selection(parser, "--contestants", CONTESTANTS)
     parser.add_argument(
         "--output",
         type=Path,

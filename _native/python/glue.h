@@ -15,9 +15,9 @@
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
 #define ZL_HOOKS(X)                                                                                              \
-    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) \
-    X(swap) X(view) X(pool_unusual) X(use_count) X(from_weak) X(free_weak) X(reducers) X(tensor_reducer) X(loads)  \
-    X(empty_error) X(full_error) X(allocate_pinned) X(pin)
+    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) X(swap) X(view)     \
+    X(pool_unusual) X(use_count) X(from_weak) X(free_weak) X(reducers) X(tensor_reducer) X(loads) X(empty_error) \
+    X(full_error) X(allocate_pinned) X(pin)
 #define ZL_NAMES(X) X(_zerolink_lease) X(_zerolink_old_buffer)
 #define ZL_FIELD(name) PyObject *name;
 extern struct zl_hooks {
@@ -59,7 +59,7 @@ void zl_trace_end(PyObject *end, bool took_place);
         if (end_) zl_trace_end(end_, true);     \
     } while (0)
 
-/* questions.c. ZL_ASK() reads a property of torch's, or calls a method with no arguments, whatever has overridden it. */
+/* questions.c. ZL_ASK() reads a property, or calls a method with no arguments: torch's own, and never an override. */
 #define ZL_TENSOR_QUESTIONS(X) X(dtype) X(is_neg) X(requires_grad) X(storage_offset) X(untyped_storage) X(_use_count)
 #define ZL_STORAGE_QUESTIONS(X) X(data_ptr) X(is_shared) X(nbytes) X(resizable) X(_cdata) X(_weak_ref)
 typedef struct zl_question {

@@ -1,5 +1,5 @@
-/* Asking torch about a tensor or a storage. A message asks about fifteen questions of each, and finding the method by
- * its name costs as much as the answer, so torch's C function is found once and then called directly. */
+/* Asking torch about a tensor or a storage. A send asks a dozen questions, and finding a method by its name costs as
+ * much as the answer, so torch's C function is found once and then called directly. */
 #include "glue.h"
 
 struct zl_questions zl_questions = {
@@ -9,7 +9,8 @@ struct zl_questions zl_questions = {
 
 /* The C function behind a method that takes no argument, or NULL. */
 static PyCFunction function_of(PyObject *bound) {
-    return PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS ? PyCFunction_GetFunction(bound) : NULL;
+    bool suits = PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS;
+    return suits ? PyCFunction_GetFunction(bound) : NULL;
 }
 
 static PyObject *ask_slowly(zl_question_t *question, PyObject *object) {

@@ -23,7 +23,7 @@ def _install() -> bool:
         )
         return False
     native.bind(home=lambda: home().address, grow=growth.grow, join=discovery.join, error=error_for)
-    os.register_at_fork(after_in_parent=statistics.log_causes)
+    os.register_at_fork(after_in_parent=statistics.log_fork)
     atexit.register(statistics.log_causes)
     return True
 

@@ -66,7 +66,7 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
         cause, remedy = f"a pool has at most {figures.max_blocks:,} blocks", "stack small tensors into larger ones."
     else:
         return error_for(status, pool.address)
-    holders = [holder for holder in pool.holders() if holder.held_bytes]
+    holders = pool.holders(lib.ZL_HOST)
     shares = [describe(holder) for holder in holders[:5]]
     if len(holders) > 5:
         shares.append(f"{len(holders) - 5} more processes hold less")
@@ -90,7 +90,7 @@ def reserve(pool: Pool, nbytes: int) -> None:
     leases = []
     try:
         for start in range(0, nbytes, slab_bytes):
-            leases.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_SCOPE))
+            leases.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_FILLER))
     except BaseException:
         pool.change_settings(reserved_bytes=before)
         raise

@@ -18,12 +18,6 @@ class Holder(NamedTuple):
     held_blocks: int
 
 
-def ranked_holders(rows: Any, count: int) -> list[Holder]:
-    """The first `count` of an array of ``zl_holder_t``, with the one that holds most first."""
-    holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in rows[0:count]]
-    return sorted(holders, key=lambda holder: -holder.held_bytes)
-
-
 class Pool:
     """A view of a ``zl_pool_t``. It is valid for the home pool, and for any other while a lease on it lives."""
 
@@ -101,7 +95,9 @@ class Pool:
         lib.zl_stats(self.c, figures)
         return figures
 
-    def holders(self) -> list[Holder]:
-        """The members, with the one that holds most first. A block counts for each process that holds it."""
+    def holders(self, device: int) -> list[Holder]:
+        """Who holds blocks on the device or on ``ZL_HOST``, most first. A block counts for each of its holders."""
         rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
-        return ranked_holders(rows, lib.zl_holders(self.c, rows))
+        found = rows[0 : lib.zl_holders(self.c, device, rows)]
+        holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in found]
+        return sorted(holders, key=lambda holder: -holder.held_bytes)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import PoolExhaustedError
 from .extension import ffi, lib, native
 from .failures import error_for
-from .pool import Holder, Pool, ranked_holders
+from .pool import Pool
 
 if TYPE_CHECKING:
     from .._locker import Locker
@@ -62,11 +62,6 @@ def change_limits(pool: Pool, device: int, **fields: int) -> None:
     for field, value in fields.items():
         setattr(changed, field, value)
     lib.zl_device_set_limits(pool.c, device, changed)
-
-
-def holders(pool: Pool, device: int) -> list[Holder]:
-    rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
-    return ranked_holders(rows, lib.zl_device_holders(pool.c, device, rows))
 
 
 def info(slab: native.Lease) -> Any:

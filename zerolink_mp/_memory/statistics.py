@@ -50,6 +50,12 @@ def _log_fallback(pool: Pool, reason: Fallback) -> None:
     log.once(pool, counter, level, "%s (counted in stats() as %s)", reason.value, reason.name)
 
 
+def log_fork() -> None:
+    """Kept short: right after a fork, each page that the parent touches must be copied."""
+    if (pool := family.home_so_far()) is not None:
+        _log_fallback(pool, Fallback.fork_without_membership)
+
+
 def log_causes() -> None:
     """Logs what happened in C, or in a process with no logging set up."""
     if (pool := family.home_so_far()) is not None:

@@ -123,7 +123,7 @@ def _refusal(gpu: Gpu, nbytes: int, status: int) -> Exception:
         cause, remedy = f"the GPU has only {format_size(gpu.properties.free_bytes())} free", "free other GPU memory."
     else:
         return slabs.refusal_of_records(pool, status)
-    shares = "".join(f", {growth.describe(holder)}" for holder in slabs.holders(pool, gpu.number)[:5])
+    shares = "".join(f", {growth.describe(holder)}" for holder in pool.holders(gpu.number)[:5])
     return PoolExhaustedError(
         f"cannot allocate {format_size(nbytes)} on {name}: {cause}, and {format_size(record.live_bytes)} is leased in "
         f"{format_size(record.resident_bytes)} of slabs{shares}.\n{growth.REMEDY}{remedy}"

@@ -60,7 +60,7 @@ def _let_go(pool_id: int) -> None:
 def _look_at(pool_id: int) -> None:
     pool, maker_pid = _kept[pool_id]
     pool.sweep()
-    if all(holder.pid != maker_pid for holder in pool.holders()):
+    if not lib.zl_has_member(pool.c, maker_pid):
         # Nobody will allocate here again, so each page goes back to the system as soon as it is free.
         pool.change_settings(cache_limit_bytes=0, reserved_bytes=0)
         lib.zl_empty_cache(pool.c)

@@ -15,16 +15,14 @@ def _round_count(text: str) -> int:
     return int(text)
 
 
+def add_selection(parser: argparse.ArgumentParser, flag: str, among: Sequence[Row] | Sequence[Contestant]) -> None:
+    names = [entry.name for entry in among]
+    described = f"measure only these: {', '.join(names)}"
+    parser.add_argument(flag, nargs="+", choices=names, default=names, metavar="NAME", help=described)
+
+
 def add_run_options(parser: argparse.ArgumentParser, rows: Sequence[Row]) -> None:
-    names = [row.name for row in rows]
-    parser.add_argument(
-        "--rows",
-        nargs="+",
-        choices=names,
-        default=names,
-        metavar="ROW",
-        help=f"measure only these: {', '.join(names)}",
-    )
+    add_selection(parser, "--rows", rows)
     parser.add_argument(
         "--rounds",
         type=_round_count,
