@@ -13,7 +13,7 @@ from queue import Empty
 import numpy as np
 import pytest
 import torch
-from support import MIB, PATIENCE_S, address, finish, receive, run_script, send_to_self, start, values_in
+from support import MIB, PATIENCE_S, address, finish, kept, receive, run_script, send_to_self, start, values_in
 
 import zerolink_mp as mp
 
@@ -64,6 +64,33 @@ def pass_messages_under_interrupts(interrupts):
 
 def test_ctrl_c_anywhere_in_put_or_get_damages_and_leaks_nothing(peer):
     assert peer.call(pass_messages_under_interrupts, 1500) == 0
+
+
+def interrupt_once():
+    if kept.pop("interrupt", False):
+        raise KeyboardInterrupt
+
+
+class Interrupting:
+    def __reduce__(self):
+        return interrupt_once, ()
+
+
+@pytest.mark.parametrize("tensors", [0, 1, 20, 300])
+@pytest.mark.parametrize("place", [0, -1], ids=["before its tensors", "after its tensors"])
+def test_interrupted_message_goes_back_to_the_front_with_its_tensors(tensors, place):
+    queue, item = mp.Queue(2), [None, *(torch.full((4,), number) for number in range(tensors)), None]
+    item[place] = Interrupting()
+    queue.put(item)
+    queue.put("next")
+    del item
+    kept["interrupt"] = True
+    with pytest.raises(KeyboardInterrupt):
+        queue.get_nowait()
+    for block in [mp.empty(4, dtype=torch.int64) for _ in range(tensors)]:
+        block.fill_(-1)
+    assert [values_in(tensor) for tensor in queue.get_nowait()[1:-1]] == [[number] for number in range(tensors)]
+    assert queue.get_nowait() == "next"
 
 
 def test_many_threads_share_one_queue():

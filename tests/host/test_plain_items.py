@@ -68,6 +68,25 @@ def test_many_tensors_keep_their_order(count):
     assert [tensor[0].item() for tensor in queue.get_nowait()] == list(range(count))
 
 
+@pytest.mark.parametrize("wrap", [bytes, bytearray], ids=["plain", "pickled"])
+def test_messages_on_both_sides_of_the_short_limit_arrive_whole(wrap):
+    queue = mp.Queue()
+    for length in range(600):
+        queue.put((wrap(range(256)) * 3)[:length])
+        queue.put(((wrap(range(256)) * 3)[:length], torch.full((2,), length)))
+    for length in range(600):
+        alone, (beside, tensor) = queue.get_nowait(), queue.get_nowait()
+        assert alone == beside == (wrap(range(256)) * 3)[:length] and tensor.tolist() == [length] * 2
+
+
+def test_a_short_message_grows_a_pool_that_has_no_warm_page():
+    queue = mp.Queue()
+    mp.configure(cache_limit=0)
+    for number in range(300):
+        queue.put(number)
+    assert [queue.get_nowait() for _ in range(300)] == list(range(300))
+
+
 def test_a_temporary_arrives_pooled_with_its_whole_storage():
     queue = mp.Queue()
     queue.put(torch.empty(0).set_(torch.arange(10.0).untyped_storage(), 4, (2,)))

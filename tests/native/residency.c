@@ -2,6 +2,7 @@
  *
  * Compares the pool's count of resident bytes with the pages that the kernel holds for its file. */
 #include "harness.h"
+#include "internal.h"
 
 static zl_pool_t *pool;
 
@@ -53,10 +54,28 @@ static void trim_during_growth(void) {
     expect_everything_back(pool);
 }
 
+/* One cold page at each place, against each range around it. */
+static void warmth(void) {
+    enum { PAGES = 200 };
+    pool = new_pool(12);
+    zl_release(pool, new_marked(pool, MIB, 1).block);
+    for (uint32_t cold = 0; cold < PAGES; cold++) {
+        pool->resident[cold / 64] ^= zl_bit(cold);
+        for (uint32_t first = 0; first < PAGES; first++)
+            for (uint32_t end = first + 1; end <= PAGES; end++)
+                EXPECT_EQUAL(zl_is_warm(pool, first, end - first), cold < first || cold >= end);
+        pool->resident[cold / 64] ^= zl_bit(cold);
+    }
+    uint32_t warm_pages = (uint32_t)(stats_of(pool).resident_bytes / ZL_PAGE_BYTES);
+    EXPECT(zl_is_warm(pool, 0, warm_pages) && !zl_is_warm(pool, 0, warm_pages + 1));
+    expect_everything_back(pool);
+}
+
 int main(int argc, char **argv) {
     static const test_case_t cases[] = {
         {"churn-without-cache", churn_without_cache},
         {"churn-with-cache", churn_with_cache},
+        {"warmth", warmth},
         {"trim-during-growth", trim_during_growth},
     };
     return run_case(argc, argv, cases, COUNT(cases));

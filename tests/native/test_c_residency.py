@@ -23,3 +23,7 @@ def test_the_count_follows_the_kernel_and_keeps_to_the_cache_limit(program, case
 
 def test_pages_warmed_during_a_trim_still_go_back(program):
     run(program("residency"), "trim-during-growth")
+
+
+def test_a_run_with_one_cold_page_is_not_warm(program):
+    run(program("residency"), "warmth")

@@ -1,0 +1,83 @@
+"""One storage stands for a block in a process, and nothing else is ever taken for it."""
+
+import gc
+
+import pytest
+import torch
+from support import CAN_SWAP_STORAGE, address, send_to_self, values_in
+
+import zerolink_mp as mp
+
+
+def identity(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+def test_each_of_many_storages_comes_home_to_itself():
+    tensors = [mp.empty(1) for _ in range(3000)]
+    tensors[::3] = [mp.empty(2) for _ in tensors[::3]]
+    del tensors[::5]
+    tensors += [mp.empty(3) for _ in range(1000)]
+    assert list(map(identity, send_to_self(tensors))) == list(map(identity, tensors))
+
+
+def test_a_storage_is_found_through_an_alias_when_its_first_tensor_has_gone():
+    queue, tensor = mp.Queue(), mp.empty(4)
+    queue.put(tensor)
+    alias = tensor.detach()
+    del tensor
+    assert identity(queue.get_nowait()) == identity(alias)
+
+
+def test_new_private_storages_are_not_taken_for_pooled_ones_that_have_ended():
+    for _ in range(3):
+        assert all(map(mp.is_pooled, [mp.empty(4) for _ in range(300)]))
+        assert not any(map(mp.is_pooled, [torch.empty(4) for _ in range(300)]))
+
+
+def test_another_storage_over_the_same_bytes_is_not_the_blocks():
+    tensor = mp.empty(4)
+    other = torch.from_numpy(tensor.numpy())
+    assert address(other) == address(tensor)
+    assert mp.is_pooled(tensor) and not mp.is_pooled(other)
+
+
+def test_a_storage_that_was_moved_out_is_not_taken_for_the_blocks_next_tenant():
+    moved = mp.empty(4).fill_(1)
+    before = address(moved)
+    moved.untyped_storage()._share_fd_cpu_()
+    tenant = mp.empty(4).fill_(2)
+    assert address(tenant) == before
+    assert (mp.is_pooled(moved), mp.is_pooled(tenant)) == (False, True)
+    assert (values_in(moved), values_in(send_to_self(tenant))) == ([1], [2])
+
+
+def test_an_array_keeps_the_block_of_a_storage_that_was_moved_out():
+    tensor = mp.empty(4).fill_(1)
+    array = tensor.numpy()
+    tensor.untyped_storage()._share_fd_cpu_()
+    assert address(mp.empty(4).fill_(2)) != array.ctypes.data
+    assert array.tolist() == [1] * 4
+
+
+@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="this torch cannot swap the memory of two storages")
+def test_storages_that_swapped_their_memory_send_what_they_now_have():
+    first, second = mp.empty(4).fill_(1), mp.empty(4).fill_(2)
+    first.untyped_storage()._swap_data_ptr_(second.untyped_storage())
+    assert [values_in(got) for got in send_to_self([first, second])] == [[2], [1]]
+
+
+class SendsAsItDies:
+    def __init__(self, queue):
+        self.queue, self.storage, self.cycle = queue, mp.empty(100).untyped_storage(), self
+
+    def __del__(self):
+        self.queue.put(self.storage)
+        self.arrived.append(self.queue.get_nowait() is self.storage)
+
+
+def test_a_storage_in_a_cycle_that_is_being_collected_is_still_itself():
+    SendsAsItDies.arrived = []
+    SendsAsItDies(mp.Queue())
+    gc.collect()
+    assert SendsAsItDies.arrived == [True]
