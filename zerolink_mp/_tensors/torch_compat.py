@@ -1,4 +1,4 @@
-"""Every use of a private part of torch."""
+"""Every use that our Python makes of a private part of torch."""
 
 import sys
 from collections.abc import Callable, Sequence
