@@ -154,10 +154,8 @@ void zl_unreference(zl_pool_t *pool, uint32_t block);
 void zl_bury(zl_pool_t *pool); /* frees the dying blocks; commits */
 
 /* leases.c. Each change to this process's holds commits, since its private counts cannot be rolled back. */
-typedef enum zl_growth { ZL_STAY_WARM, ZL_GROW, ZL_GROW_PAST_LIMIT } zl_growth_t;
-/* zl_alloc() under the lock. Warming is left to the caller, and a failure rolls back. */
-zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, zl_growth_t growth, uint32_t *block,
-                    zl_range_t *to_warm);
+/* zl_alloc() under the lock. A failure rolls back. Without `to_warm` it takes only warm pages. */
+zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm);
 void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end);
 void zl_unhold(zl_pool_t *pool, uint32_t block);
 void zl_unlock_and_trim(zl_pool_t *pool);

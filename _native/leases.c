@@ -43,30 +43,24 @@ void zl_unlock_and_trim(zl_pool_t *pool) {
     if (over) zl_trim(pool);
 }
 
-static uint64_t limit_for(const zl_pool_t *pool, const zl_block_t *block, zl_growth_t growth) {
-    if (growth == ZL_GROW_PAST_LIMIT) return UINT64_MAX;
-    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
-    return pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
-}
-
-static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_growth_t growth, zl_range_t *to_warm) {
+static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm) {
     zl_heap_t *heap = &pool->header->heap;
-    uint64_t limit_bytes = limit_for(pool, block, growth);
+    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
+    uint64_t limit_bytes = pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
     uint32_t pages = 0;
     if (block->size_bytes > limit_bytes) return ZL_LIMIT;
     zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status || !pages) return status;
     if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
     if (zl_is_warm(pool, block->run, pages)) return ZL_OK;
-    if (growth == ZL_STAY_WARM) return ZL_COLD;
+    if (!to_warm) return ZL_COLD;
     *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;
 }
 
-zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, zl_growth_t growth, uint32_t *block,
-                    zl_range_t *to_warm) {
+zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm) {
     if (!(*block = zl_new_block(pool, kind, size_bytes))) return ZL_NO_BLOCKS;
-    zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], growth, to_warm) : ZL_OK;
+    zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
     if (status)
         zl_rollback(pool);
     else
@@ -78,7 +72,7 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     zl_range_t to_warm = {0, 0};
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
-    status = zl_take(pool, size_bytes, kind, may_grow ? ZL_GROW : ZL_STAY_WARM, block, &to_warm);
+    status = zl_take(pool, size_bytes, kind, block, may_grow ? &to_warm : NULL);
     zl_unlock(pool);
     if (!to_warm.pages) return status;
     zl_trim(pool); /* cached pages make way for the new ones */

@@ -51,58 +51,65 @@ static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
         eventfd_read(port->bell, &rings);
 }
 
-static zl_status_t publish(zl_port_t *port, uint32_t message, const zl_mail_t *mail, bool again) {
+static zl_status_t publish(zl_port_t *port, uint32_t message, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
-    for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
-        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
     if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
     if (ZL_OBSERVED) queue->puts += !again;
     set_bell(port, queue);
-    for (size_t i = 0; i < mail->count; i++) zl_unhold(pool, mail->blocks[i]);
     return ZL_OK;
 }
 
-/* A message that goes back must not be lost to a limit: it gave its room up only a moment ago. */
-static zl_status_t post(zl_port_t *port, const zl_mail_t *mail, bool again) {
+static zl_status_t post(zl_port_t *port, uint32_t message, const zl_mail_t *mail) {
     zl_pool_t *pool = port->pool;
-    zl_queue_t *queue = queue_of(port);
-    uint32_t message = mail->message;
-    zl_range_t to_warm = {0, 0};
-    zl_status_t status = zl_lock_as_member(pool);
-    if (status) return status;
-    if (!again && queue->length >= queue->capacity)
-        status = ZL_AGAIN;
-    else if (!message)
-        status = zl_take(pool, mail->short_bytes, ZL_MESSAGE, again ? ZL_GROW_PAST_LIMIT : ZL_STAY_WARM, &message,
-                         &to_warm);
-    if (!status) {
-        if (!mail->message) memcpy(zl_address(pool, message), mail->bytes, mail->short_bytes);
-        status = publish(port, message, mail, again);
-        if (!status || !mail->message) zl_unhold(pool, message);
-    }
-    zl_unlock(pool);
-    if (!status) announce(queue, ZL_READABLE);
-    if (to_warm.pages) zl_warm(pool, to_warm);
+    for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
+        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
+    zl_status_t status = publish(port, message, false);
+    for (size_t i = 0; i < mail->count && !status; i++) zl_unhold(pool, mail->blocks[i]);
     return status;
 }
 
-zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) { return post(port, mail, false); }
-zl_status_t zl_queue_unget(zl_port_t *port, const zl_mail_t *mail) { return post(port, mail, true); }
+static zl_status_t post_short(zl_port_t *port, const zl_mail_t *mail) {
+    uint32_t message;
+    zl_status_t status = zl_take(port->pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
+    if (status) return status;
+    memcpy(zl_address(port->pool, message), mail->bytes, mail->short_bytes);
+    status = post(port, message, mail);
+    zl_unhold(port->pool, message);
+    return status;
+}
 
-/* Turns the tickets of a message that we hold into holds of our own, and lets a short one go. */
-static void unpack(zl_pool_t *pool, zl_mail_t *mail) {
-    const zl_block_t *message = &pool->blocks[mail->message];
-    const char *bytes = zl_address(pool, mail->message);
-    for (mail->count = 0; message->first && mail->count < ZL_MAIL_BLOCKS; mail->count++)
-        zl_hold(pool, mail->blocks[mail->count] = pool->tickets[message->first].block, message->first);
-    if (message->first || message->size_bytes > ZL_SHORT_BYTES) return;
-    memcpy(mail->bytes, bytes, mail->short_bytes = (uint32_t)message->size_bytes);
-    zl_unhold(pool, mail->message);
-    mail->message = 0;
+zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
+    zl_queue_t *queue = queue_of(port);
+    zl_status_t status = zl_lock_as_member(port->pool);
+    if (status) return status;
+    if (queue->length >= queue->capacity)
+        status = ZL_AGAIN;
+    else if (!mail->message)
+        status = post_short(port, mail);
+    else if (!(status = post(port, mail->message, mail)))
+        zl_unhold(port->pool, mail->message);
+    zl_unlock(port->pool);
+    if (!status) announce(queue, ZL_READABLE);
+    return status;
+}
+
+zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
+    zl_lock(port->pool);
+    zl_status_t status = publish(port, message, true);
+    zl_unlock(port->pool);
+    announce(queue_of(port), ZL_READABLE);
+    return status;
+}
+
+/* The message keeps its tickets, so that it can go back whole however full the pool has become. */
+static void hold_contents(zl_pool_t *pool, zl_mail_t *mail) {
+    uint32_t ticket = pool->blocks[mail->message].first;
+    for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
+        zl_hold(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
 }
 
 /* A get follows a chain of records that the sender's core wrote last, and waits for each in turn. Records are reused
@@ -140,9 +147,9 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
         zl_hold(pool, mail->message, ticket);
     }
     set_bell(port, queue);
-    if (ticket) unpack(pool, mail);
+    if (ticket) hold_contents(pool, mail);
     bool bounded = queue->capacity != UINT64_MAX;
-    zl_unlock_and_trim(pool);
+    zl_unlock(pool);
     if (ticket && bounded) announce(queue, ZL_WRITABLE);
     return ticket ? ZL_OK : ZL_AGAIN;
 }

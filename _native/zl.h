@@ -173,7 +173,7 @@ typedef struct zl_port { /* one process's end of a queue */
 } zl_port_t;
 
 /* A message outside its queue. It has a reference to `message` and to each of `blocks`, the blocks that it mentions.
- * A short one is copied in and out, so that a put or a get takes the lock only once. */
+ * A short one need not have a block yet: the put finds one while it has the lock anyway. */
 enum { ZL_SHORT_BYTES = 512, ZL_MAIL_BLOCKS = 128 };
 typedef struct zl_mail {
     uint32_t message; /* the block with its bytes, or 0 if they are in `bytes` */
@@ -184,11 +184,11 @@ typedef struct zl_mail {
 } zl_mail_t;
 
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity);
-/* On ZL_OK these two have taken over the mail's references. A put does not grow the pool for a short message. */
+/* On ZL_OK a put has taken over the mail's references. It does not grow the pool for a short message. */
 zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail);
-zl_status_t zl_queue_unget(zl_port_t *port, const zl_mail_t *mail); /* back to the front */
-/* `blocks` needs room for ZL_MAIL_BLOCKS. Any more stay with the message's block. */
+/* `blocks` needs room for ZL_MAIL_BLOCKS. Any more are held by the message alone. */
 zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail);
+zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message); /* back to the front; the caller keeps its reference */
 void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail);
 zl_status_t zl_queue_task_done(zl_port_t *port);
 uint64_t zl_queue_length(zl_port_t *port);

@@ -153,13 +153,12 @@ static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_
 
 static zl_status_t try_get(channel_t *channel, void *mail) { return zl_queue_get(&channel->port, mail); }
 
-static PyObject *open_mail(zl_pool_t *pool, const zl_mail_t *mail) {
-    const char *bytes = mail->message ? zl_address(pool, mail->message) : mail->bytes;
-    uint64_t size_bytes = mail->message ? zl_size_bytes(pool, mail->message) : mail->short_bytes;
+static PyObject *open_message(zl_pool_t *pool, uint32_t message) {
+    const char *bytes = zl_address(pool, message);
+    uint64_t size_bytes = zl_size_bytes(pool, message);
     if (!size_bytes || (unsigned char)bytes[0] != PICKLE_PROTO) return zl_rebuild(bytes, size_bytes);
-    if (mail->message) zl_retain(pool, mail->message);
-    PyObject *pickle = mail->message ? (PyObject *)zl_lease_adopt(pool, mail->message)
-                                     : PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size_bytes);
+    zl_retain(pool, message);
+    PyObject *pickle = (PyObject *)zl_lease_adopt(pool, message);
     PyObject *item = pickle ? ZL_CALL(zl_hooks.loads, pickle) : NULL;
     Py_XDECREF(pickle);
     return item;
@@ -175,10 +174,12 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     if (!got) PyErr_SetNone(zl_hooks.empty_error);
     if (got <= 0) return NULL;
     PyObject *item;
-    ZL_TRACED("rebuild", item = open_mail(channel->port.pool, &mail));
-    bool interrupted = item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
-    if (!interrupted || zl_queue_unget(&channel->port, &mail)) zl_drop_mail(channel->port.pool, &mail);
-    if (interrupted) Py_CLEAR(item);
+    ZL_TRACED("rebuild", item = open_message(channel->port.pool, mail.message));
+    if (item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        zl_queue_unget(&channel->port, mail.message);
+        Py_CLEAR(item);
+    }
+    zl_drop_mail(channel->port.pool, &mail);
     return item;
 }
 

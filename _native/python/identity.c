@@ -11,6 +11,8 @@ typedef struct record {
     uintptr_t storage; /* 0 for none */
     uint64_t pool_id, generation;
     uint32_t block, slab;
+    /* For a slab's block. Torch's reference would revive a storage that the collector is about to rob of its lease. */
+    PyObject *python_weak;
     struct record *next; /* in its bucket */
 } record_t;
 
@@ -34,11 +36,6 @@ static record_t **link_to(uintptr_t storage) {
     return link;
 }
 
-static void enter(record_t *record) {
-    record->next = NULL;
-    *link_to(record->storage) = record;
-}
-
 /* Without memory for more buckets, the old ones still serve. */
 static void rehash(unsigned bits) {
     record_t **old = buckets, **fresh = calloc((size_t)1 << bits, sizeof *fresh);
@@ -49,19 +46,23 @@ static void rehash(unsigned bits) {
     for (size_t i = 0; i < old_count; i++) {
         for (record_t *record = old[i], *next; record; record = next) {
             next = record->next;
-            enter(record);
+            record->next = NULL;
+            *link_to(record->storage) = record;
         }
     }
     free(old);
 }
+
+static int free_weak(uintptr_t storage) { return zl_take_truth(zl_call_on_address(zl_hooks.free_weak, storage)); }
 
 static int forget(record_t *record) {
     uintptr_t storage = record ? record->storage : 0;
     if (!storage) return 0;
     *link_to(storage) = record->next;
     record->storage = 0;
+    Py_CLEAR(record->python_weak);
     record_count--;
-    return zl_take_truth(zl_call_on_address(zl_hooks.free_weak, storage));
+    return free_weak(storage);
 }
 
 /* A lease on a slab's block knows its GPU and its streams, so the storage keeps that very object. */
@@ -100,7 +101,8 @@ PyObject *zl_known_storage(const zl_lease_t *lease) {
     if (!record->storage || record->pool_id != zl_id(lease->pool) ||
         record->generation != lease->pool->blocks[lease->block].generation)
         Py_RETURN_NONE;
-    PyObject *storage = zl_call_on_address(zl_hooks.from_weak, record->storage);
+    PyObject *storage = record->python_weak ? PyObject_CallNoArgs(record->python_weak)
+                                            : zl_call_on_address(zl_hooks.from_weak, record->storage);
     if (!storage || storage == Py_None) return storage;
     zl_lease_t *current;
     int failed = zl_lease_of(storage, &current);
@@ -111,23 +113,36 @@ PyObject *zl_known_storage(const zl_lease_t *lease) {
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-/* What may start the garbage collector, and so let other threads run, comes before the look. */
-PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
-    if (lease->slab && PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease)) return NULL;
-    PyObject *standing = zl_known_storage(lease);
-    if (standing != Py_None) return standing;
-    Py_DECREF(standing);
+/* Takes over both weak references, unless it fails. */
+static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python_weak) {
     record_t *record = record_for(lease);
-    int64_t address = !record || forget(record) ? -1 : zl_take_integer(ZL_ASK(storage, _weak_ref));
-    if (address == -1 || forget(*link_to((uintptr_t)address))) return NULL;
-    *record = (record_t){.storage = (uintptr_t)address,
+    if (!record || forget(record) || forget(*link_to(storage))) return -1;
+    *record = (record_t){.storage = storage,
                          .pool_id = zl_id(lease->pool),
                          .generation = lease->pool->blocks[lease->block].generation,
                          .block = lease->block,
-                         .slab = lease->slab};
-    enter(record);
+                         .slab = lease->slab,
+                         .python_weak = python_weak};
+    *link_to(storage) = record;
     if (++record_count >> bucket_bits) rehash(bucket_bits + 1);
-    return Py_NewRef(storage);
+    return 0;
+}
+
+/* What may start the garbage collector, and so let other threads run, comes before the look. */
+PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
+    PyObject *python_weak = NULL;
+    if (lease->slab && (PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease) ||
+                        !(python_weak = PyWeakref_NewRef(storage, NULL))))
+        return NULL;
+    int64_t weak = zl_take_integer(ZL_ASK(storage, _weak_ref));
+    PyObject *standing = weak == -1 ? NULL : zl_known_storage(lease);
+    if (standing == Py_None) {
+        Py_CLEAR(standing);
+        if (!remember(lease, (uintptr_t)weak, python_weak)) return Py_NewRef(storage);
+    }
+    Py_XDECREF(python_weak);
+    if (standing && free_weak((uintptr_t)weak)) Py_CLEAR(standing);
+    return standing;
 }
 
 static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {

@@ -54,13 +54,15 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
         return 0;
     }
     if (borrowed.device_type != DL_CPU || !borrowed.data || borrowed.ndim > ZL_MAX_DIMS) return 0;
-    if (first_item) *first_item = (const char *)borrowed.data + borrowed.byte_offset;
     view->ndim = (uint32_t)borrowed.ndim;
     for (uint32_t dim = 0; dim < view->ndim; dim++) {
         view->shape[dim] = borrowed.shape[dim];
         view->strides[dim] = borrowed.strides[dim];
     }
     if ((view->offset = zl_take_integer(ZL_ASK(tensor, storage_offset))) < 0) return -1;
+    uintptr_t address = (uintptr_t)borrowed.data + borrowed.byte_offset;
+    if (address == (uint64_t)view->offset * view->item_bytes) return 0; /* a view into a storage with no memory */
+    if (first_item) *first_item = (const char *)address;
     return zl_view_end_bytes(view) != UINT64_MAX;
 }
 

@@ -4,9 +4,10 @@ import gc
 
 import pytest
 import torch
-from support import CAN_SWAP_STORAGE, address, send_to_self, values_in
+from support import CAN_SWAP_STORAGE, address, kept, run_script, send_to_self, values_in
 
 import zerolink_mp as mp
+from zerolink_mp._memory import home, native, slabs
 
 
 def identity(tensor):
@@ -81,3 +82,80 @@ def test_a_storage_in_a_cycle_that_is_being_collected_is_still_itself():
     SendsAsItDies(mp.Queue())
     gc.collect()
     assert SendsAsItDies.arrived == [True]
+
+
+class Calls:
+    """Stands for another thread, which gets its turn when this object is freed or unpickled."""
+
+    def __del__(self):
+        kept.pop("when freed", list)()
+
+    def __reduce__(self):
+        return call_kept, ("when unpickled",)
+
+
+def call_kept(name):
+    kept.pop(name)()
+
+
+@pytest.mark.parametrize("pinned", [False, True], ids=["host", "slab"])
+def test_a_block_that_arrives_while_its_old_storage_is_being_collected_stays_pooled(pinned):
+    queue, arrived = mp.Queue(), []
+    gc.collect()
+    gc.disable()
+    first = [torch.ones(1)]
+    first[0].untyped_storage().calls = Calls()
+    second = [native.storage_over(slabs.allocate_pinned(home(), 64)) if pinned else mp.empty(16).untyped_storage()]
+    queue.put(torch.empty(0).set_(second[0]))
+    first.append(first)
+    second.append(second)
+    kept["when freed"] = lambda: arrived.append(queue.get_nowait())
+    del first, second
+    gc.collect()
+    assert mp.is_pooled(arrived.pop())
+
+
+def test_a_storage_cannot_be_moved_out_while_a_message_with_it_is_being_opened():
+    queue, tensor = mp.Queue(), mp.empty(4)
+    queue.put((Calls(), tensor))
+    kept["when unpickled"] = tensor.untyped_storage()._share_fd_cpu_
+    with pytest.raises(RuntimeError, match="cut it off"):
+        queue.get_nowait()
+
+
+def test_a_collection_anywhere_in_the_first_receipt_of_a_process_leaves_one_storage():
+    program = """
+        import gc, os
+        import torch
+        import zerolink_mp as mp
+
+        def send():
+            tensor = torch.ones(4)
+            queue.put(tensor)
+            queue.put(tensor)
+
+        def receive(turn):
+            got, garbage = [], []
+
+            def on_collection(phase, info):
+                if phase == "stop":
+                    garbage.append([[], [], []])  # so that the next allocation starts another
+                elif len(garbage) == turn and not got:
+                    got.append(queue.get())
+
+            gc.callbacks.append(on_collection)
+            gc.set_threshold(1)
+            first = queue.get()
+            gc.callbacks.clear()
+            second = got[0] if got else queue.get()
+            print(first.untyped_storage() is second.untyped_storage(), flush=True)
+
+        queue = mp.Queue()
+        for turn in range(8):
+            for step in (send, lambda: receive(turn)):
+                if not os.fork():
+                    step()
+                    os._exit(0)
+                os.wait()
+    """
+    assert run_script(program).split() == ["True"] * 8

@@ -93,6 +93,37 @@ def test_interrupted_message_goes_back_to_the_front_with_its_tensors(tensors, pl
     assert queue.get_nowait() == "next"
 
 
+def test_interrupted_message_goes_back_although_the_pool_has_filled_up():
+    program = """
+        import contextlib, resource
+        import torch
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40 << 20, 40 << 20))
+        import zerolink_mp as mp
+
+        def fill():
+            with contextlib.suppress(mp.PoolExhaustedError):
+                while True:
+                    other.put(0)
+
+        def fill_and_interrupt():
+            fill()
+            raise KeyboardInterrupt
+
+        class Item:
+            def __reduce__(self):
+                return fill_and_interrupt, ()
+
+        queue, other = mp.Queue(), mp.Queue()
+        queue.put(Item())
+        fill()
+        with contextlib.suppress(KeyboardInterrupt):
+            queue.get()
+        print(queue.qsize())
+    """
+    assert run_script(program) == "1"
+
+
 def test_many_threads_share_one_queue():
     sys.setswitchinterval(1e-5)
     queue = mp.Queue(16)

@@ -81,6 +81,7 @@ SAMPLES = {
     "last one of another rank": lambda: [*several(3), noise(3, 1)],
     "last one needs a gradient": lambda: [*several(3), noise(3).requires_grad_()],
     "last one is no tensor": lambda: [*several(3), None],
+    "views of no memory": lambda: [torch._efficientzerotensor(9)[3:]] * 2,
     "sparse": lambda: [t.to_sparse() for t in several(3)],
 }
 
@@ -101,7 +102,7 @@ def test_the_hook_collates_as_torch_does(fork):
     options = {"num_workers": 1, "collate_fn": collate_and_describe}
     expected = dict(load(list(SAMPLES), fork, worker_init_fn=None, **options))
     assert dict(load(list(SAMPLES), fork, **options)) == expected
-    assert sum(isinstance(outcome, str) for outcome in expected.values()) == 5
+    assert sum(isinstance(outcome, str) for outcome in expected.values()) == 6
 
 
 def refuse_to_stack(worker_id):

@@ -98,26 +98,6 @@ static void byte_limit(void) {
     expect_everything_back(pool);
 }
 
-/* A short message gives its room up when it is taken. Others may use that room before it goes back. */
-static void unget_at_the_limit(void) {
-    pool = new_pool(14);
-    zl_port_t port = new_queue(pool, 1);
-    EXPECT_OK(put_letter(&port, 7, 0, NULL, 0));
-    uint32_t carried[ZL_MAIL_BLOCKS];
-    zl_mail_t mail = {.blocks = carried};
-    EXPECT_OK(zl_queue_get(&port, &mail));
-    EXPECT_OK(zl_alloc(pool, 16 * MIB, ZL_DATA, true, blocks));
-    CHANGE_SETTING(pool, limit_bytes, MIB);
-    zl_empty_cache(pool);
-    EXPECT_EQUAL(zl_queue_put(&port, &mail), ZL_LIMIT);
-    EXPECT_OK(zl_queue_unget(&port, &mail));
-    letter_t letter;
-    EXPECT(get_letter(&port, &letter) && letter.sender == 7);
-    release_all(1);
-    zl_release(pool, port.queue);
-    expect_everything_back(pool);
-}
-
 static int next_descriptor(void) {
     int fd = dup(STDERR_FILENO);
     close(fd);
@@ -233,7 +213,8 @@ static void journal(void) {
     zl_mail_t mail = {.blocks = carried};
     EXPECT_OK(zl_queue_get(&port, &mail));
     EXPECT(mail.message == message && mail.count == ZL_MAIL_BLOCKS);
-    EXPECT_OK(zl_queue_unget(&port, &mail));
+    EXPECT_OK(zl_queue_unget(&port, mail.message));
+    zl_drop_mail(pool, &mail);
     pid_t child = checked_fork();
     if (!child) _exit(0);
     expect_success(child);
@@ -253,7 +234,6 @@ int main(int argc, char **argv) {
         {"blocks", block_table}, {"tickets", ticket_table}, {"space", space},
         {"bytes", byte_limit},   {"pools", pool_table},     {"members", member_table},
         {"journal", journal},    {"fork", fork_with_member_table_full},
-        {"unget", unget_at_the_limit},
     };
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -175,7 +175,7 @@ zl_status_t put_letter(zl_port_t *port, uint64_t sender, uint64_t number, const 
     memcpy(mail.bytes, &letter, sizeof letter);
     zl_status_t status = number % 2 ? ZL_COLD : zl_queue_put(port, &mail);
     if (status == ZL_COLD) {
-        EXPECT_OK(zl_alloc(port->pool, number % 2 ? ZL_SHORT_BYTES + 1 : sizeof letter, ZL_MESSAGE, true, &mail.message));
+        EXPECT_OK(zl_alloc(port->pool, sizeof letter, ZL_MESSAGE, true, &mail.message));
         memcpy(zl_address(port->pool, mail.message), &letter, sizeof letter);
         status = zl_queue_put(port, &mail);
     }
@@ -189,8 +189,8 @@ bool get_letter(zl_port_t *port, letter_t *letter) {
     zl_status_t status = zl_queue_get(port, &mail);
     if (status == ZL_AGAIN) return false;
     EXPECT_OK(status);
-    EXPECT(mail.message ? zl_size_bytes(port->pool, mail.message) > ZL_SHORT_BYTES : mail.short_bytes == sizeof *letter);
-    memcpy(letter, mail.message ? zl_address(port->pool, mail.message) : mail.bytes, sizeof *letter);
+    memcpy(letter, zl_address(port->pool, mail.message), sizeof *letter);
+    EXPECT_EQUAL(zl_size_bytes(port->pool, mail.message), sizeof *letter);
     EXPECT(letter->count <= LETTER_PARCELS && letter->count == mail.count);
     for (size_t i = 0; i < letter->count; i++) zl_release(port->pool, claim_marked(port->pool, &letter->parcels[i]).block);
     zl_drop_mail(port->pool, &mail);

@@ -76,7 +76,7 @@ typedef struct parcel {
 parcel_t offer_marked(zl_pool_t *pool, marked_t marked, uint32_t scope);
 marked_t claim_marked(zl_pool_t *pool, const parcel_t *parcel); /* checks the bytes */
 
-/* A queue message that carries marked blocks. One with an even number is short, and one with an odd number long. */
+/* A queue message that carries marked blocks. One with an odd number has its block before the put. */
 enum { LETTER_PARCELS = 3 };
 typedef struct letter {
     uint64_t sender, number, count;

@@ -207,7 +207,7 @@ static void get_and_unget(void) {
     uint32_t carried[2][ZL_MAIL_BLOCKS];
     zl_mail_t mails[] = {{.blocks = carried[0]}, {.blocks = carried[1]}};
     for (size_t i = 0; i < 2; i++) EXPECT_OK(zl_queue_get(&port, &mails[i]));
-    for (; notes->done < 2; notes->done++) EXPECT_OK(zl_queue_unget(&port, &mails[1 - notes->done]));
+    for (; notes->done < 2; notes->done++) EXPECT_OK(zl_queue_unget(&port, mails[1 - notes->done].message));
 }
 
 static void judge_unget(void) {

@@ -15,7 +15,3 @@ def test_a_child_that_finds_no_membership_keeps_what_it_inherited(program):
 
 def test_no_change_outgrows_the_journal(program):
     assert run(program("hard_limits"), "journal")["entries"] > 100
-
-
-def test_no_limit_keeps_a_message_from_going_back(program):
-    run(program("hard_limits"), "unget")
