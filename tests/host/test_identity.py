@@ -129,6 +129,9 @@ def test_a_collection_anywhere_in_the_first_receipt_of_a_process_leaves_one_stor
         import torch
         import zerolink_mp as mp
 
+        class Junk:
+            pass
+
         def send():
             tensor = torch.ones(4)
             queue.put(tensor)
@@ -139,7 +142,7 @@ def test_a_collection_anywhere_in_the_first_receipt_of_a_process_leaves_one_stor
 
             def on_collection(phase, info):
                 if phase == "stop":
-                    garbage.append([[], [], []])  # so that the next allocation starts another
+                    garbage.append([Junk(), Junk(), Junk()])  # so that the next allocation starts another
                 elif len(garbage) == turn and not got:
                     got.append(queue.get())
 
