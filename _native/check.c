@@ -59,6 +59,7 @@ static const char *check_tickets(const zl_pool_t *pool, tally_t *tally) {
 static const char *check_runs(const zl_pool_t *pool, tally_t *tally) {
     const zl_header_t *header = pool->header;
     uint64_t used_pages = 0;
+    bool found_kept_run = false;
     for (uint32_t run = 0, pages; run < pool->space_pages; run += pages) {
         const zl_page_t *page = &pool->pages[run];
         unsigned detail = page->tag & ZL_RUN_DETAIL, state = page->tag - detail;
@@ -73,6 +74,10 @@ static const char *check_runs(const zl_pool_t *pool, tally_t *tally) {
             continue;
         }
         REQUIRE(zl_resident_pages(pool, run, pages) == pages);
+        if (run == header->heap.kept_run && state == ZL_RUN_USED) {
+            found_kept_run = true;
+            continue;
+        }
         used_pages += pages;
         if (state == ZL_RUN_USED) {
             tally->used_runs++;
@@ -83,7 +88,7 @@ static const char *check_runs(const zl_pool_t *pool, tally_t *tally) {
         tally->open_spans += page->free_slots != 0;
         tally->used_slots += (unsigned)__builtin_popcountll(zl_class_slots(detail) & ~page->free_slots);
     }
-    REQUIRE(used_pages == header->heap.used_pages);
+    REQUIRE(used_pages == header->heap.used_pages && found_kept_run == (header->heap.kept_run != ZL_NO_PAGE));
     REQUIRE(zl_resident_pages(pool, 0, header->resident_end) == header->resident_pages);
     return NULL;
 }
@@ -113,7 +118,8 @@ static const char *check_place(const zl_pool_t *pool, const zl_block_t *block, t
     uint64_t within = block->offset - (uint64_t)block->run * ZL_PAGE_BYTES;
     REQUIRE(block->offset % 64 == 0 && within + block->size_bytes <= (uint64_t)page->pages * ZL_PAGE_BYTES);
     if (block->size_bytes > ZL_SMALL_BYTES) {
-        REQUIRE(page->tag == ZL_RUN_USED && within == 0 && tally->used_runs-- > 0);
+        REQUIRE(page->tag == ZL_RUN_USED && within == 0 && block->run != pool->header->heap.kept_run);
+        REQUIRE(tally->used_runs-- > 0);
         return NULL;
     }
     REQUIRE(page->tag >= ZL_RUN_SPAN);

@@ -25,6 +25,7 @@ uint64_t zl_class_slots(unsigned size_class) { return UINT64_MAX >> (64 - slot_c
 void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
     for (unsigned order = 0; order < ZL_ORDERS; order++) heap->free_runs[order] = ZL_NO_PAGE;
     for (unsigned size_class = 0; size_class < ZL_CLASSES; size_class++) heap->spans[size_class] = ZL_NO_PAGE;
+    heap->kept_run = ZL_NO_PAGE;
     heap->used_pages = pool->space_pages;
     zl_buddy_give(pool, heap, 0, pool->space_pages);
 }
@@ -54,9 +55,42 @@ static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_
     return heap->free_runs[zl_lowest_bit(orders)];
 }
 
+static uint64_t pages_for(uint64_t size_bytes) { return (size_bytes - 1) / ZL_PAGE_BYTES + 1; }
+
+static bool fits_kept_run(const zl_pool_t *pool, const zl_heap_t *heap, uint64_t size_bytes) {
+    return heap->kept_run != ZL_NO_PAGE && pool->pages[heap->kept_run].pages == pages_for(size_bytes);
+}
+
+static uint32_t take_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
+    uint32_t run = heap->kept_run;
+    ZL_SET(pool, heap->kept_run, ZL_NO_PAGE);
+    ZL_ADD(pool, heap->used_pages, pool->pages[run].pages);
+    return run;
+}
+
+static void merge_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
+    if (heap->kept_run == ZL_NO_PAGE) return;
+    uint32_t run = take_kept_run(pool, heap);
+    zl_buddy_give(pool, heap, run, pool->pages[run].pages);
+}
+
+/* A change of its own: pages that are then punched cannot be rolled back, and a split needs the journal's room. */
+void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
+    merge_kept_run(pool, heap);
+    zl_commit(pool);
+}
+
+void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes) {
+    if (size_bytes > ZL_SMALL_BYTES && !fits_kept_run(pool, heap, size_bytes)) zl_heap_free_kept_run(pool, heap);
+}
+
 static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes, uint32_t *run, uint32_t *pages) {
     if (size_bytes > (uint64_t)pool->space_pages * ZL_PAGE_BYTES) return ZL_NO_SPACE;
-    *pages = (uint32_t)((size_bytes + ZL_PAGE_BYTES - 1) / ZL_PAGE_BYTES);
+    *pages = (uint32_t)pages_for(size_bytes);
+    if (fits_kept_run(pool, heap, size_bytes)) {
+        *run = take_kept_run(pool, heap);
+        return ZL_OK;
+    }
     uint32_t orders = zl_buddy_orders(heap, *pages);
     if (!orders) return ZL_NO_SPACE;
     *run = choose_run(pool, heap, orders, *pages);
@@ -121,11 +155,21 @@ static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block)
     if (*spans != block->run) free_span_if_empty(pool, heap, block->run);
 }
 
+static void free_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
+    if (!pool->resident) {
+        zl_buddy_give(pool, heap, run, pool->pages[run].pages);
+        return;
+    }
+    merge_kept_run(pool, heap);
+    ZL_SET(pool, heap->kept_run, run);
+    ZL_SUB(pool, heap->used_pages, pool->pages[run].pages);
+}
+
 void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block) {
     if (block->size_bytes <= ZL_SMALL_BYTES)
         free_slot(pool, heap, block);
     else
-        zl_buddy_give(pool, heap, block->run, pool->pages[block->run].pages);
+        free_run(pool, heap, block->run);
     if (zl_is_payload(block->kind)) {
         ZL_SUB(pool, heap->live_bytes, block->size_bytes);
         ZL_SUB(pool, heap->live_blocks, 1);

@@ -41,6 +41,9 @@ typedef struct zl_page {
 typedef struct zl_heap {
     uint64_t live_bytes, live_blocks, peak_bytes, used_pages;
     uint32_t nonempty_orders; /* bit n: free_runs[n] is not empty */
+    /* The pool's last freed large block, left whole for the next of its length, which then splits and merges nothing.
+     * It is warm, and its tag is ZL_RUN_USED, but it does not count in `used_pages`. A slab's heap keeps none. */
+    uint32_t kept_run;
     uint32_t free_runs[ZL_ORDERS];
     uint32_t spans[ZL_CLASSES];
 } zl_heap_t;

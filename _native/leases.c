@@ -47,18 +47,19 @@ static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm
     zl_heap_t *heap = &pool->header->heap;
     bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
     uint64_t limit_bytes = pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
-    uint32_t pages = 0;
+    uint32_t pages = 0, kept_run = heap->kept_run;
     if (block->size_bytes > limit_bytes) return ZL_LIMIT;
     zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status || !pages) return status;
     if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
-    if (zl_is_warm(pool, block->run, pages)) return ZL_OK;
+    if (block->run == kept_run || zl_is_warm(pool, block->run, pages)) return ZL_OK;
     if (!to_warm) return ZL_COLD;
     *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;
 }
 
 zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm) {
+    zl_heap_make_way(pool, &pool->header->heap, size_bytes);
     if (!(*block = zl_new_block(pool, kind, size_bytes))) return ZL_NO_BLOCKS;
     zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
     if (status)

@@ -172,6 +172,7 @@ static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
     uint64_t keep_pages = target_pages;
     for (uint32_t page = 0;; sched_yield()) {
         zl_lock(pool);
+        zl_heap_free_kept_run(pool, &pool->header->heap);
         bool done = page >= pool->header->resident_end || cached_pages(pool) <= target_pages;
         if (!done) page = trim_some(pool, page, &keep_pages);
         zl_unlock(pool);
@@ -200,6 +201,7 @@ void zl_empty_cache(zl_pool_t *pool) {
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
     zl_lock(pool);
+    zl_heap_free_kept_run(pool, &pool->header->heap);
     uint32_t page = pool->blocks[block].run;
     page += pool->pages[page].pages;
     uint32_t slab_end = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_SLAB_PAGES);

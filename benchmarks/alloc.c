@@ -18,6 +18,12 @@ static void pool_pair(size_t size_bytes) {
     zl_release(pool, block);
 }
 
+/* Two lengths in turn, so that no block fits the one that was freed before it. */
+static void mixed_pair(size_t size_bytes) {
+    static size_t turn;
+    pool_pair(size_bytes - turn++ % 2 * size_bytes / 2);
+}
+
 static void malloc_pair(size_t size_bytes) {
     void *volatile block = malloc(size_bytes);
     free(block);
@@ -45,8 +51,9 @@ int main(void) {
         return 1;
     }
     const size_t sizes[] = {64, 4096, 1 << 20, 16 << 20};
-    printf("%10s %10s %10s\n", "bytes", "pool, ns", "malloc, ns");
+    printf("%10s %10s %10s %20s\n", "bytes", "pool, ns", "malloc, ns", "pool, two sizes, ns");
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
-        printf("%10zu %10.0f %10.0f\n", sizes[i], median_ns(pool_pair, sizes[i]), median_ns(malloc_pair, sizes[i]));
+        printf("%10zu %10.0f %10.0f %20.0f\n", sizes[i], median_ns(pool_pair, sizes[i]),
+               median_ns(malloc_pair, sizes[i]), median_ns(mixed_pair, sizes[i]));
     return 0;
 }

@@ -61,6 +61,7 @@ static void records(void) {
     EXPECT_CAUGHT(free_run->prev, 1);
     EXPECT_CAUGHT(header->heap.nonempty_orders, 1u << order);
 
+    EXPECT_CAUGHT(header->heap.kept_run, ZL_NO_PAGE ^ run->run);
     EXPECT_CAUGHT(header->heap.live_bytes, 1);
     EXPECT_CAUGHT(header->heap.live_blocks, 1);
     EXPECT_CAUGHT(header->heap.used_pages, 1);

@@ -127,6 +127,14 @@ static void judge_all_expired(void) {
     for (size_t i = 0; i < COUNT(blocks); i++) EXPECT_EQUAL(zl_claim(pool, &notes->parcels[i].handle, ZL_DATA), ZL_EXPIRED);
 }
 
+/* The first takes the run that the release has left whole, and the second, of another length, merges it. */
+static void reuse_large(void) {
+    zl_release(pool, new_marked(pool, LARGE_BYTES, 3).block);
+    new_marked(pool, 2 * LARGE_BYTES, 4);
+}
+
+static void free_large(void) { zl_release(pool, new_marked(pool, LARGE_BYTES, 3).block); }
+
 static void allocate_in_vain(void) {
     uint32_t block;
     EXPECT_EQUAL(zl_alloc(pool, 3 * MIB, ZL_DATA, false, &block), ZL_COLD);
@@ -311,6 +319,7 @@ typedef struct scenario {
 static const scenario_t SCENARIOS[] = {
     {"join", NULL, NULL, allocate_scope, NULL},
     {"allocate", NULL, NULL, allocate_blocks, NULL},
+    {"reuse", NULL, free_large, reuse_large, NULL},
     {"grow", NULL, grow, grow, NULL},
     {"refuse", NULL, NULL, allocate_in_vain, NULL},
     {"offer", NULL, allocate_blocks, offer_blocks, claim_offered},

@@ -6,6 +6,7 @@ from c_programs import attempt, run
 SCENARIOS = [
     "join",
     "allocate",
+    "reuse",
     "grow",
     "refuse",
     "offer",
