@@ -81,7 +81,10 @@ void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
 }
 
 void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes) {
-    if (size_bytes > ZL_SMALL_BYTES && !fits_kept_run(pool, heap, size_bytes)) zl_heap_free_kept_run(pool, heap);
+    if (!size_bytes || heap->kept_run == ZL_NO_PAGE) return;
+    bool has_place = size_bytes <= ZL_SMALL_BYTES ? heap->spans[class_of((uint32_t)size_bytes)] != ZL_NO_PAGE
+                                                  : fits_kept_run(pool, heap, size_bytes);
+    if (!has_place) zl_heap_free_kept_run(pool, heap);
 }
 
 static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes, uint32_t *run, uint32_t *pages) {

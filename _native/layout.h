@@ -145,7 +145,8 @@ typedef struct zl_header {
 } zl_header_t;
 
 _Static_assert(sizeof(zl_page_t) == 24 && sizeof(zl_block_t) == 64 && sizeof(zl_ticket_t) == 32 &&
-                   sizeof(zl_queue_t) == ZL_QUEUE_BYTES && sizeof(zl_handle_t) == 56,
+                   sizeof(zl_queue_t) == ZL_QUEUE_BYTES && sizeof(zl_handle_t) == 56 && sizeof(zl_heap_t) == 280 &&
+                   offsetof(zl_heap_t, spans) == 164,
                "shared layout changed: bump ZL_LAYOUT_VERSION");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
 

@@ -105,7 +105,7 @@ zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
     return status;
 }
 
-/* The message keeps its tickets, so that it can go back whole however full the pool has become. */
+/* The message keeps its tickets, so that going back needs no block and only the one ticket that it came by. */
 static void hold_contents(zl_pool_t *pool, zl_mail_t *mail) {
     uint32_t ticket = pool->blocks[mail->message].first;
     for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)

@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 2, ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+enum { ZL_LAYOUT_VERSION = 3, ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
 
 /* A message of up to this size may pass the limit a little, so that a full pool can still report that it is full. */
 enum { ZL_ERRAND_BYTES = 65536 };

@@ -10,7 +10,7 @@ enum { CHUNK_RECORDS = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_RECORDS };
 typedef struct record {
     uintptr_t storage; /* 0 for none */
     uint64_t pool_id, generation;
-    uint32_t block, slab;
+    uint32_t block;
     /* For a slab's block. Torch's reference would revive a storage that the collector is about to rob of its lease. */
     PyObject *python_weak;
     struct record *next; /* in its bucket */
@@ -20,6 +20,7 @@ static record_t **chunks[ZL_MAX_POOLS]; /* by pool and block; records never move
 static record_t **buckets;              /* by storage */
 static unsigned bucket_bits;
 static size_t record_count;
+static bool has_met_slabs;
 
 static record_t *record_for(const zl_lease_t *lease) {
     record_t ***pool_chunks = &chunks[lease->pool->slot];
@@ -66,15 +67,16 @@ static int forget(record_t *record) {
 }
 
 /* A lease on a slab's block knows its GPU and its streams, so the storage keeps that very object. */
-static int lease_in(const record_t *record, PyObject *storage, zl_lease_t **lease) {
-    if (record->slab) {
-        PyObject *noted = PyObject_GetAttr(storage, zl_names._zerolink_lease);
-        if (noted && Py_TYPE(noted) == zl_lease_type)
-            *lease = (zl_lease_t *)noted;
-        else
-            Py_XDECREF(noted);
-        return noted ? 0 : -1;
-    }
+static int lease_on(PyObject *storage, zl_lease_t **lease) {
+    PyObject *noted = PyObject_GetAttr(storage, zl_names._zerolink_lease);
+    if (noted && Py_TYPE(noted) == zl_lease_type)
+        *lease = (zl_lease_t *)noted;
+    else
+        Py_XDECREF(noted);
+    return noted ? 0 : -1;
+}
+
+static int lease_in(const record_t *record, zl_lease_t **lease) {
     zl_pool_t *pool = zl_mapped_pool(record->pool_id);
     if (!pool) return 0;
     bool held = record->block < pool->max_blocks && zl_retain_if_held(pool, record->block, record->generation);
@@ -86,9 +88,9 @@ static int lease_in(const record_t *record, PyObject *storage, zl_lease_t **leas
 int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
     *lease = NULL;
     int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
-    const record_t *record = address == -1 ? NULL : *link_to((uintptr_t)address);
-    if (!record) return address == -1 ? -1 : 0;
-    if (lease_in(record, storage, lease)) return -1;
+    if (address == -1) return -1;
+    const record_t *record = *link_to((uintptr_t)address);
+    if (record && !record->python_weak ? lease_in(record, lease) : has_met_slabs && lease_on(storage, lease)) return -1;
     if (!*lease) return 0;
     address = zl_take_integer(ZL_ASK(storage, data_ptr));
     if (address <= 0 || (uintptr_t)address != (uintptr_t)(*lease)->address) Py_CLEAR(*lease);
@@ -121,7 +123,6 @@ static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python
                          .pool_id = zl_id(lease->pool),
                          .generation = lease->pool->blocks[lease->block].generation,
                          .block = lease->block,
-                         .slab = lease->slab,
                          .python_weak = python_weak};
     *link_to(storage) = record;
     if (++record_count >> bucket_bits) rehash(bucket_bits + 1);
@@ -131,6 +132,7 @@ static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python
 /* What may start the garbage collector, and so let other threads run, comes before the look. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *python_weak = NULL;
+    has_met_slabs |= lease->slab != 0;
     if (lease->slab && (PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease) ||
                         !(python_weak = PyWeakref_NewRef(storage, NULL))))
         return NULL;

@@ -68,20 +68,25 @@ def test_storages_that_swapped_their_memory_send_what_they_now_have():
     assert [values_in(got) for got in send_to_self([first, second])] == [[2], [1]]
 
 
+def new_storage(pinned):
+    return native.storage_over(slabs.allocate_pinned(home(), 64)) if pinned else mp.empty(16).untyped_storage()
+
+
 class SendsAsItDies:
-    def __init__(self, queue):
-        self.queue, self.storage, self.cycle = queue, mp.empty(100).untyped_storage(), self
+    def __init__(self, queue, pinned):
+        self.queue, self.storage, self.cycle = queue, new_storage(pinned), self
 
     def __del__(self):
         self.queue.put(self.storage)
-        self.arrived.append(self.queue.get_nowait() is self.storage)
+        got = self.queue.get_nowait()
+        kept["outcome"] = got is self.storage, got.data_ptr() == self.storage.data_ptr(), mp.is_pooled(self.storage)
 
 
-def test_a_storage_in_a_cycle_that_is_being_collected_is_still_itself():
-    SendsAsItDies.arrived = []
-    SendsAsItDies(mp.Queue())
+@pytest.mark.parametrize("pinned", [False, True], ids=["host", "slab"])
+def test_a_storage_in_a_cycle_that_is_being_collected_stays_shared(pinned):
+    SendsAsItDies(mp.Queue(), pinned)
     gc.collect()
-    assert SendsAsItDies.arrived == [True]
+    assert kept.pop("outcome") == (not pinned, True, True)
 
 
 class Calls:
@@ -105,7 +110,7 @@ def test_a_block_that_arrives_while_its_old_storage_is_being_collected_stays_poo
     gc.disable()
     first = [torch.ones(1)]
     first[0].untyped_storage().calls = Calls()
-    second = [native.storage_over(slabs.allocate_pinned(home(), 64)) if pinned else mp.empty(16).untyped_storage()]
+    second = [new_storage(pinned)]
     queue.put(torch.empty(0).set_(second[0]))
     first.append(first)
     second.append(second)

@@ -54,6 +54,16 @@ static void trim_during_growth(void) {
     expect_everything_back(pool);
 }
 
+/* The last large block to be freed is left whole, which must not keep its pages from a small one. */
+static void small_after_large(void) {
+    pool = new_pool(12);
+    uint32_t block;
+    zl_release(pool, new_marked(pool, stats_of(pool).space_bytes, 1).block);
+    EXPECT_OK(zl_alloc(pool, 64, ZL_DATA, false, &block));
+    zl_release(pool, block);
+    expect_everything_back(pool);
+}
+
 /* One cold page at each place, against each range around it. */
 static void warmth(void) {
     enum { PAGES = 200 };
@@ -75,6 +85,7 @@ int main(int argc, char **argv) {
     static const test_case_t cases[] = {
         {"churn-without-cache", churn_without_cache},
         {"churn-with-cache", churn_with_cache},
+        {"small-after-large", small_after_large},
         {"warmth", warmth},
         {"trim-during-growth", trim_during_growth},
     };

@@ -27,3 +27,7 @@ def test_pages_warmed_during_a_trim_still_go_back(program):
 
 def test_a_run_with_one_cold_page_is_not_warm(program):
     run(program("residency"), "warmth")
+
+
+def test_a_small_block_can_have_the_pages_of_a_freed_large_one(program):
+    run(program("residency"), "small-after-large")
