@@ -31,6 +31,7 @@ struct zl_pool {
     zl_ticket_t *tickets;
     zl_page_t *pages;
     uint64_t *resident;
+    _Atomic bool *put_off; /* for each slab, a hint that needs no lock: it has small pages, and should be collapsed */
     char *data;
     uint64_t file_bytes;
     uint32_t space_pages, max_blocks, max_tickets;
@@ -48,7 +49,7 @@ struct zl_pool {
     dev_t device;
     pid_t pid;
     unsigned slot; /* in the registry */
-    _Atomic uint64_t uses, next_sweep_ns;
+    _Atomic uint64_t uses, next_sweep_ns, next_collapse_ns;
 
     bool forking; /* the holds have been copied for a child, and must not change until it exists */
     uint32_t child_member;
@@ -139,6 +140,11 @@ bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all o
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
 bool zl_cache_is_over(const zl_pool_t *pool);
+int zl_advise(zl_pool_t *pool, zl_range_t range, int advice);
+
+/* populate.c, without the lock */
+zl_status_t zl_populate(zl_pool_t *pool, zl_range_t range);
+void zl_collapse_some(zl_pool_t *pool, uint32_t block);
 
 /* slabs.c */
 static inline zl_slab_t *zl_slab_at(const zl_pool_t *pool, uint32_t slab) { return zl_address(pool, slab); }

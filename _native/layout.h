@@ -1,7 +1,7 @@
 /* Everything that lives in the pool's file. It holds indices and offsets, never pointers.
  * Any change here needs a new ZL_LAYOUT_VERSION.
  *
- *   header | members | hold bitmaps | blocks | tickets | page records | resident bitmap | data
+ *   header | members | hold bitmaps | blocks | tickets | page records | resident bitmap | slabs put off | data
  *
  * One robust mutex guards all records. Each store to them is first noted in an undo journal (journal.h), so a death
  * inside the lock leaves the state of the last commit, and every invariant below holds at each commit. */

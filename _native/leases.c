@@ -75,6 +75,7 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     if (status) return status;
     status = zl_take(pool, size_bytes, kind, block, may_grow ? &to_warm : NULL);
     zl_unlock(pool);
+    if (!status && !to_warm.pages && size_bytes >= ZL_SLAB_PAGES * ZL_PAGE_BYTES) zl_collapse_some(pool, *block);
     if (!to_warm.pages) return status;
     zl_trim(pool); /* cached pages make way for the new ones */
     if ((status = zl_warm(pool, to_warm))) {

@@ -1,21 +1,10 @@
-/* Which pages of the data area have memory behind them: warming new ones and giving free ones back. */
-#include <errno.h>
+/* Which pages of the data area have memory behind them: counting new ones and giving free ones back. */
 #include <sched.h>
-#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "journal.h"
 
-/* Older headers lack these. Older kernels refuse them, which costs speed and nothing else. */
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
-
-enum { TWO_THREAD_PAGES = 8192 };
 enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096 }; /* bounds on the work done in one hold of the lock */
 
 /* The bits of the bitmap word around `page` that lie in [page, end). */
@@ -78,55 +67,12 @@ zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
     return slabs;
 }
 
-static int advise(zl_pool_t *pool, uint32_t first, uint32_t pages, int advice) {
-    return madvise(pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)pages * ZL_PAGE_BYTES, advice);
-}
-
-typedef struct warming {
-    zl_pool_t *pool;
-    zl_range_t range;
-    _Atomic uint32_t next_slab;
-    _Atomic bool refused;
-} warming_t;
-
-/* Neither call changes a byte, so it does not matter that others may be using parts of a slab. */
-static void *populate_slabs(void *argument) {
-    warming_t *work = argument;
-    zl_pool_t *pool = work->pool;
-    uint32_t end = work->range.first + work->range.pages;
-    for (uint32_t slab; !work->refused && (slab = work->next_slab++ * ZL_SLAB_PAGES) < end;) {
-        uint32_t page = (uint32_t)zl_max(slab, work->range.first),
-                 pages = (uint32_t)zl_min(end, slab + ZL_SLAB_PAGES) - page;
-        ZL_STEP("warm");
-        /* The kernel collapses only a range that has a page already. */
-        if (pages == ZL_SLAB_PAGES && !advise(pool, page, 1, MADV_POPULATE_WRITE) &&
-            !advise(pool, page, pages, MADV_COLLAPSE))
-            continue;
-        if (advise(pool, page, pages, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT))
-            work->refused = true;
-    }
-    return NULL;
-}
-
-/* Faulting pages in is slower than copying into them, so a large range gets a second thread, which takes no signals. */
-static zl_status_t populate(zl_pool_t *pool, zl_range_t range) {
-    warming_t work = {pool, range, range.first / ZL_SLAB_PAGES, false};
-    pthread_t helper;
-    bool helped = false;
-    if (range.pages >= TWO_THREAD_PAGES) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        helped = !pthread_create(&helper, NULL, populate_slabs, &work);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-    }
-    populate_slabs(&work);
-    if (helped) pthread_join(helper, NULL);
-    return work.refused ? ZL_NO_MEMORY : ZL_OK;
+int zl_advise(zl_pool_t *pool, zl_range_t range, int advice) {
+    return madvise(pool->data + (uint64_t)range.first * ZL_PAGE_BYTES, (uint64_t)range.pages * ZL_PAGE_BYTES, advice);
 }
 
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
-    zl_status_t status = populate(pool, range);
+    zl_status_t status = zl_populate(pool, range);
     zl_lock(pool);
     set_resident(pool, range, true); /* again: a trim may have punched the free part before we filled it */
     zl_unlock(pool);
@@ -139,7 +85,7 @@ static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
     uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
     first = (uint32_t)zl_round_up(first, unit);
     end -= end % unit;
-    if (first < end && !advise(pool, first, end - first, MADV_REMOVE))
+    if (first < end && !zl_advise(pool, (zl_range_t){first, end - first}, MADV_REMOVE))
         set_resident(pool, (zl_range_t){first, end - first}, false);
 }
 

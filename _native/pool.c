@@ -11,7 +11,7 @@
 #define SLAB_BYTES ((uint64_t)ZL_SLAB_PAGES * ZL_PAGE_BYTES)
 
 typedef struct geometry {
-    uint64_t members, holds, blocks, tickets, pages, resident, data, end; /* offsets */
+    uint64_t members, holds, blocks, tickets, pages, resident, put_off, data, end; /* offsets */
     uint32_t max_blocks, max_tickets;
 } geometry_t;
 
@@ -25,7 +25,8 @@ static geometry_t geometry(unsigned space_order) {
     g.tickets = g.blocks + g.max_blocks * sizeof(zl_block_t);
     g.pages = g.tickets + g.max_tickets * sizeof(zl_ticket_t);
     g.resident = g.pages + pages * sizeof(zl_page_t);
-    g.data = zl_round_up(g.resident + pages / 8, SLAB_BYTES);
+    g.put_off = g.resident + pages / 8;
+    g.data = zl_round_up(g.put_off + pages / ZL_SLAB_PAGES, SLAB_BYTES);
     g.end = g.data + pages * ZL_PAGE_BYTES;
     return g;
 }
@@ -91,6 +92,7 @@ static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
         .tickets = (void *)(base + g.tickets),
         .pages = (void *)(base + g.pages),
         .resident = (void *)(base + g.resident),
+        .put_off = (void *)(base + g.put_off),
         .data = base + g.data,
         .file_bytes = g.end,
         .space_pages = UINT32_C(1) << space_order,

@@ -64,6 +64,48 @@ static void small_after_large(void) {
     expect_everything_back(pool);
 }
 
+static void burn_3_ms(const char *step) {
+    if (strcmp(step, "warm")) return;
+    struct timespec start, now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
+    do clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    while ((now.tv_sec - start.tv_sec) * 1000000000 + now.tv_nsec - start.tv_nsec < 3000000);
+}
+
+static unsigned slabs_put_off(void) {
+    unsigned count = 0;
+    for (uint32_t slab = 0; slab < pool->space_pages / ZL_SLAB_PAGES; slab++) count += pool->put_off[slab];
+    return count;
+}
+
+static void reuse(uint64_t size_bytes, uint64_t next_collapse_ns) {
+    pool->next_collapse_ns = next_collapse_ns;
+    marked_t marked = new_marked(pool, size_bytes, next_collapse_ns);
+    EXPECT(is_intact(pool, marked));
+    zl_release(pool, marked.block);
+    expect_agreement();
+}
+
+/* Where huge pages come slowly, a large block starts with small ones, and is collapsed as its pages are reused. */
+static void slow_huge_pages(void) {
+    enum { COLLAPSE = 25, SIZE_BYTES = 37 * MIB };
+    pool = new_pool(16);
+    on_step = burn_3_ms;
+    marked_t marked = new_marked(pool, SIZE_BYTES, 1);
+    on_step = NULL;
+    expect_agreement();
+    bool has_huge_pages = !zl_advise(pool, (zl_range_t){0, ZL_SLAB_PAGES}, COLLAPSE);
+    unsigned put_off = slabs_put_off();
+    printf("has_huge_pages=%d put_off=%u\n", has_huge_pages, put_off);
+    EXPECT(is_intact(pool, marked));
+    zl_release(pool, marked.block);
+    reuse(SIZE_BYTES, UINT64_MAX);
+    EXPECT_EQUAL(slabs_put_off(), put_off);
+    for (; put_off; put_off--) reuse(SIZE_BYTES, 0);
+    EXPECT_EQUAL(slabs_put_off(), 0);
+    expect_everything_back(pool);
+}
+
 /* One cold page at each place, against each range around it. */
 static void warmth(void) {
     enum { PAGES = 200 };
@@ -86,6 +128,7 @@ int main(int argc, char **argv) {
         {"churn-without-cache", churn_without_cache},
         {"churn-with-cache", churn_with_cache},
         {"small-after-large", small_after_large},
+        {"slow-huge-pages", slow_huge_pages},
         {"warmth", warmth},
         {"trim-during-growth", trim_during_growth},
     };

@@ -31,3 +31,10 @@ def test_a_run_with_one_cold_page_is_not_warm(program):
 
 def test_a_small_block_can_have_the_pages_of_a_freed_large_one(program):
     run(program("residency"), "small-after-large")
+
+
+def test_slow_huge_pages_are_put_off_and_made_later(program):
+    figures = run(program("residency"), "slow-huge-pages")
+    if not figures["has_huge_pages"]:
+        pytest.skip("this kernel cannot collapse shared memory")
+    assert figures["put_off"] >= 1
