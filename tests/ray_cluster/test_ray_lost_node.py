@@ -1,5 +1,6 @@
 """The second node dies. This runs last, because the cluster does not get it back."""
 
+import contextlib
 import os
 import signal
 
@@ -14,8 +15,8 @@ from zerolink_mp.ray import WorkerDiedError
 def test_a_lost_node_is_an_error_and_its_workers_move(nodes, group):
     def lose_second_node(_):
         if ray.get_runtime_context().get_node_id() == nodes[1]:
-            raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
-            raylet.send_signal(signal.SIGKILL)
+            with contextlib.suppress(StopIteration, psutil.NoSuchProcess):  # The node's other worker may be first.
+                next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").kill()
             os.kill(os.getpid(), signal.SIGSTOP)
 
     def look(_):
