@@ -3,6 +3,9 @@
 import asyncio
 import os
 import signal
+import sys
+import threading
+import traceback
 
 import psutil
 import pytest
@@ -31,6 +34,9 @@ from support import MIB, PATIENCE_S, wait_until
 
 import zerolink_mp as mp
 import zerolink_mp.ray
+from zerolink_mp._memory import native
+from zerolink_mp.ray._contents import take_apart
+from zerolink_mp.ray._parcels import Shipment
 
 
 def is_pattern(tensor, seed=0):
@@ -238,6 +244,19 @@ def test_an_actor_without_a_pool_sends_and_receives_by_value(nodes, sender):
     off = start_actor(nodes[0], runtime_env={"env_vars": {"ZEROLINK_DISABLE": "1"}})
     assert call(off, lambda t: (is_pattern(t), mp.is_pooled(t)), sender.send.remote(pattern, MIB)) == (True, False)
     assert call(sender, is_pattern, off.send.remote(pattern, MIB))
+
+
+def test_an_unresizable_storage_is_not_copied_while_another_thread_moves_it(nodes):
+    tensor, parcels = torch.frombuffer(bytearray(64), dtype=torch.uint8), []
+    native.moving[tensor.untyped_storage()] = threading.get_ident()  # as a first send does
+    thread = threading.Thread(target=lambda: parcels.append(shipment.by_handle()))
+    shipment = Shipment(take_apart(tensor), verify=False)
+    thread.start()
+    wait_until(lambda: parcels or "on_host" in str(traceback.extract_stack(sys._current_frames().get(thread.ident))))
+    tensor.fill_(2)
+    del native.moving[tensor.untyped_storage()]
+    thread.join()
+    assert parcels[0].open().assemble().tolist() == [2] * 64
 
 
 def test_an_async_actor_works_again_after_a_restart(nodes, near, far):

@@ -13,6 +13,7 @@ from .._errors import HandleError, IntegrityError, PoolExhaustedError
 from .._memory import ENABLED, home, lib, native
 from .._memory.log import logger
 from .._memory.statistics import Fallback, count, count_fallback
+from .._publishing.copies import on_host
 from .._sharing import empty, is_pooled, share
 from .._tensors import pickling, placement, torch_compat
 from .._tensors.rebuild import Layout
@@ -168,7 +169,7 @@ def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
 def _pooled_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
     """None on a GPU that has no pool."""
     if storage.device.type == "cpu":
-        copy = native.storage_over(native.copy_of(storage))
+        copy = native.storage_over(on_host(storage))
     elif is_pooled(target := empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)):
         copy = target.copy_(bytes_of(storage, 0, storage.nbytes())).untyped_storage()
     else:
