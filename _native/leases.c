@@ -19,9 +19,10 @@ void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     }
     if (ticket_to_end) zl_end_ticket(pool, ticket_to_end);
     zl_commit(pool);
-    /* At 0 no other thread has a reference to copy or drop, so a plain store will do. */
+    /* At 0 no other thread has a reference to copy or drop, so a store will do. It publishes the generation to
+     * zl_retain_if_held(), which takes no lock. */
     if (!add_unless(&pool->references[block], 1, 0))
-        atomic_store_explicit(&pool->references[block], 1, memory_order_relaxed);
+        atomic_store_explicit(&pool->references[block], 1, memory_order_release);
 }
 
 void zl_unhold(zl_pool_t *pool, uint32_t block) {
