@@ -143,6 +143,27 @@ void zl_empty_cache(zl_pool_t *pool) {
     trim_to(pool, 0);
 }
 
+/* One run, which then serves a block of that size as well as smaller ones. Nobody holds it while it is warmed, so
+ * blocks can land there already, and a fork has nothing to inherit. What a trim takes meanwhile is left cold. */
+zl_status_t zl_reserve(zl_pool_t *pool, uint64_t size_bytes, int may_grow) {
+    zl_range_t to_warm = {0, 0};
+    uint32_t filler;
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    status = zl_take(pool, size_bytes, ZL_FILLER, &filler, may_grow ? &to_warm : NULL);
+    if (!status) zl_unhold(pool, filler);
+    zl_unlock_and_trim(pool);
+    for (uint32_t page = to_warm.first, end = page + to_warm.pages, pages; page < end && !status; page += pages) {
+        pages = (uint32_t)zl_min(end - page, ZL_SLAB_PAGES - page % ZL_SLAB_PAGES);
+        zl_lock(pool);
+        bool wanted = zl_resident_pages(pool, page, pages);
+        zl_unlock(pool);
+        if (wanted && (status = zl_warm(pool, (zl_range_t){page, pages}))) zl_empty_cache(pool);
+    }
+    zl_trim(pool);
+    return status;
+}
+
 /* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */

@@ -42,7 +42,7 @@ typedef enum zl_kind {
     ZL_SLAB,        /* describes a slab: see slabs.h */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
     ZL_PROGRESS,    /* counters that a process's GPU streams write */
-    ZL_FILLER       /* occupies pages for a moment, to warm them */
+    ZL_FILLER       /* finds the pages of a reserve; it lasts for one hold of the lock */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -105,6 +105,7 @@ size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBER
 void zl_sweep(zl_pool_t *pool, int force);
 
 /* pages.c */
+zl_status_t zl_reserve(zl_pool_t *pool, uint64_t size_bytes, int may_grow); /* warms a free run */
 void zl_trim(zl_pool_t *pool);                       /* down to the cache limit, if above it */
 void zl_empty_cache(zl_pool_t *pool);                /* every free page */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a block, up to the next huge page */

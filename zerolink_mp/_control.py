@@ -112,7 +112,7 @@ def reserve(nbytes: Size, device: Device = "cpu") -> "Future[None]":
         from .cuda import _allocator
 
         return _in_background(functools.partial(_allocator.reserve, ordinal, size))
-    return _in_background(lambda: growth.reserve(home(), size) if ENABLED else None)
+    return _in_background(lambda: growth.reserve(size) if ENABLED else None)
 
 
 def empty_async(

@@ -198,6 +198,46 @@ def test_reserve_warms_pages_that_later_allocations_use():
     assert mp.stats().resident_bytes <= warm.resident_bytes + tensors[0].nbytes // 2
 
 
+@pytest.mark.parametrize("last_freed_bytes", [2 * MIB, 6 * MIB])
+def test_reserve_warms_the_right_pages_wherever_the_last_block_lay(last_freed_bytes):
+    low, high = block(64 * MIB), block(last_freed_bytes)
+    del low
+    mp.empty_cache()
+    del high
+    mp.reserve(32 * MIB).result(PATIENCE_S)
+    warm = mp.stats().resident_bytes
+    tensor = block(32 * MIB)
+    assert (mp.stats().resident_bytes, mp.stats().live_bytes) == (warm, tensor.nbytes)
+
+
+def test_a_reserve_serves_one_large_tensor_beside_a_small_one():
+    small = block(64)
+    mp.reserve(32 * MIB).result(PATIENCE_S)
+    warm = mp.stats().resident_bytes
+    large = block(32 * MIB)
+    assert (mp.stats().resident_bytes, mp.stats().live_bytes) == (warm, small.nbytes + large.nbytes)
+
+
+def test_a_child_forked_during_a_reserve_does_not_hold_it(fork):
+    future = mp.reserve(256 * MIB)
+    while not future.done() and mp.stats().resident_bytes < 16 * MIB:
+        pass
+    with Peer(fork):
+        future.result(PATIENCE_S)
+        mp.empty_cache()
+        assert mp.stats().resident_bytes < 2 * MIB
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1, 100 * KIB, 3 * MIB + 1])
+def test_a_reserve_of_any_size_outlasts_a_cache_limit_of_nothing(size_bytes):
+    mp.configure(cache_limit=0)
+    mp.reserve(size_bytes).result(PATIENCE_S)
+    warm = mp.stats().resident_bytes
+    assert size_bytes <= warm <= size_bytes + 4 * MIB
+    tensor = block(size_bytes)
+    assert (mp.stats().resident_bytes, mp.stats().live_bytes) == (warm, tensor.nbytes)
+
+
 def test_empty_async_delivers_a_pooled_tensor():
     future = mp.empty_async(4, 5, dtype=torch.int64)
     assert isinstance(future, Future)

@@ -277,6 +277,8 @@ static void trim(void) {
     zl_empty_cache(pool);
 }
 
+static void reserve(void) { EXPECT_OK(zl_reserve(pool, 3 * MIB, true)); }
+
 /* A pinned slab goes the same way as a GPU's, and its bytes can be read. */
 static void open_slab(void) {
     uint32_t slab, first;
@@ -337,6 +339,7 @@ static const scenario_t SCENARIOS[] = {
     {"sweep", offer_and_exit, NULL, sweep, claim_offered},
     {"end-grace", offer_and_exit_without_grace, NULL, sweep, judge_all_expired},
     {"trim", NULL, fill_cache, trim, NULL},
+    {"reserve", NULL, fill_cache, reserve, NULL},
     {"open-slab", NULL, NULL, open_slab, retire_slabs},
     {"use-slab", open_slab, NULL, use_slab, judge_slab},
     {"retire-slab", open_empty_slab, NULL, retire_slabs, retire_slabs},

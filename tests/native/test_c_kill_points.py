@@ -24,6 +24,7 @@ SCENARIOS = [
     "sweep",
     "end-grace",
     "trim",
+    "reserve",
     "open-slab",
     "use-slab",
     "retire-slab",

@@ -12,7 +12,18 @@ from .pool import Holder, Pool
 from .settings import format_size
 
 _MARGIN_BYTES = 32 << 20
+_RESERVE_SLACK_BYTES = 4 << 20  # pages are warmed in whole 2 MiB slabs, at both ends of a run
 REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
+
+
+def _has_headroom(nbytes: int) -> bool:
+    return nbytes + _MARGIN_BYTES <= machine.headroom()[0]
+
+
+def _give_back_all(pool: Pool) -> None:
+    pool.sweep()
+    slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
+    lib.zl_empty_cache(pool.c)
 
 
 def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
@@ -20,7 +31,7 @@ def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
     if result != lib.ZL_COLD:
         return result
     # A small message may be the one that reports the shortage.
-    if (kind == lib.ZL_DATA or nbytes > lib.ZL_ERRAND_BYTES) and nbytes + _MARGIN_BYTES > machine.headroom()[0]:
+    if (kind == lib.ZL_DATA or nbytes > lib.ZL_ERRAND_BYTES) and not _has_headroom(nbytes):
         return int(lib.ZL_NO_MEMORY)
     return native.try_allocate(pool.address, nbytes, kind, True)
 
@@ -32,9 +43,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     lib.zl_sweep(pool.c, False)
     result = _attempt(pool, nbytes, kind)
     if isinstance(result, int):
-        pool.sweep()
-        slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
-        lib.zl_empty_cache(pool.c)
+        _give_back_all(pool)
         result = _attempt(pool, nbytes, kind)
     statistics.log_causes()
     if isinstance(result, int):
@@ -78,21 +87,25 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
     )
 
 
-def reserve(pool: Pool, nbytes: int) -> None:
-    """Warms `nbytes` of free pages, in the order in which the allocator will come to them, and keeps them warm."""
-    before = pool.settings().reserved_bytes
+def _attempt_reserve(pool: Pool, nbytes: int, kept_bytes: int) -> int:
+    pool.change_settings(reserved_bytes=max(kept_bytes, nbytes + _RESERVE_SLACK_BYTES))
+    status: int = lib.zl_reserve(pool.c, nbytes, False)
+    if status == lib.ZL_COLD:
+        status = lib.zl_reserve(pool.c, nbytes, True) if _has_headroom(nbytes) else lib.ZL_NO_MEMORY
+    if status:
+        pool.change_settings(reserved_bytes=kept_bytes)
+    return status
+
+
+def reserve(nbytes: int) -> None:
+    """Warms a free run of `nbytes`, and keeps that much warm."""
+    family.leave_if_shut_out()
+    pool = family.home()
+    pool.sweep()
+    kept_bytes = pool.settings().reserved_bytes
     if pool.figures().used_bytes + nbytes > pool.settings().limit_bytes:
-        pool.sweep()
-        if pool.figures().used_bytes + nbytes > pool.settings().limit_bytes:
-            raise _refusal(pool, nbytes, lib.ZL_LIMIT)
-    slab_bytes = 2 << 20
-    pool.change_settings(reserved_bytes=max(before, nbytes + 2 * slab_bytes))
-    leases = []
-    try:
-        for start in range(0, nbytes, slab_bytes):
-            leases.append(native.allocate(min(slab_bytes, nbytes - start), lib.ZL_FILLER))
-    except BaseException:
-        pool.change_settings(reserved_bytes=before)
-        raise
-    finally:
-        leases.clear()
+        raise _refusal(pool, nbytes, lib.ZL_LIMIT)
+    if _attempt_reserve(pool, nbytes, kept_bytes):
+        _give_back_all(pool)
+        if status := _attempt_reserve(pool, nbytes, kept_bytes):
+            raise _refusal(pool, nbytes, status)
