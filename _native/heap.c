@@ -55,6 +55,11 @@ static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_
     return heap->free_runs[zl_lowest_bit(orders)];
 }
 
+uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages) {
+    uint32_t orders = zl_buddy_orders(heap, pages);
+    return orders ? choose_run(pool, heap, orders, pages) : ZL_NO_PAGE;
+}
+
 static uint64_t pages_for(uint64_t size_bytes) { return (size_bytes - 1) / ZL_PAGE_BYTES + 1; }
 
 static bool fits_kept_run(const zl_pool_t *pool, const zl_heap_t *heap, uint64_t size_bytes) {

@@ -125,6 +125,7 @@ uint32_t zl_buddy_free_end(const zl_pool_t *pool, uint32_t page); /* of the free
 void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap);
 zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages);
 void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block);
+uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages); /* or ZL_NO_PAGE */
 void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes); /* before allocating; commits */
 void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap);                  /* commits */
 void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap);
@@ -138,6 +139,7 @@ typedef struct zl_range {
 uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages);
 bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
+bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
 bool zl_cache_is_over(const zl_pool_t *pool);
 int zl_advise(zl_pool_t *pool, zl_range_t range, int advice);

@@ -57,12 +57,16 @@ static uint64_t cache_room_pages(const zl_pool_t *pool) {
 
 bool zl_cache_is_over(const zl_pool_t *pool) { return cached_pages(pool) > cache_room_pages(pool); }
 
+bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
+    return cached_pages(pool) + pages <= cache_room_pages(pool);
+}
+
 /* Takes in the rest of the slabs at both ends when the cache has room for it. */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
     zl_range_t exact = {first, pages}, slabs = {first / ZL_SLAB_PAGES * ZL_SLAB_PAGES, 0};
     slabs.pages = (uint32_t)zl_round_up(first + pages, ZL_SLAB_PAGES) - slabs.first;
     set_resident(pool, exact, true);
-    if (cached_pages(pool) + (slabs.pages - pages) > cache_room_pages(pool)) return exact;
+    if (!zl_cache_has_room(pool, slabs.pages - pages)) return exact;
     set_resident(pool, slabs, true);
     return slabs;
 }
@@ -141,27 +145,6 @@ void zl_empty_cache(zl_pool_t *pool) {
     zl_heap_free_empty_spans(pool, &pool->header->heap);
     zl_unlock(pool);
     trim_to(pool, 0);
-}
-
-/* One run, which then serves a block of that size as well as smaller ones. Nobody holds it while it is warmed, so
- * blocks can land there already, and a fork has nothing to inherit. What a trim takes meanwhile is left cold. */
-zl_status_t zl_reserve(zl_pool_t *pool, uint64_t size_bytes, int may_grow) {
-    zl_range_t to_warm = {0, 0};
-    uint32_t filler;
-    zl_status_t status = zl_lock_as_member(pool);
-    if (status) return status;
-    status = zl_take(pool, size_bytes, ZL_FILLER, &filler, may_grow ? &to_warm : NULL);
-    if (!status) zl_unhold(pool, filler);
-    zl_unlock_and_trim(pool);
-    for (uint32_t page = to_warm.first, end = page + to_warm.pages, pages; page < end && !status; page += pages) {
-        pages = (uint32_t)zl_min(end - page, ZL_SLAB_PAGES - page % ZL_SLAB_PAGES);
-        zl_lock(pool);
-        bool wanted = zl_resident_pages(pool, page, pages);
-        zl_unlock(pool);
-        if (wanted && (status = zl_warm(pool, (zl_range_t){page, pages}))) zl_empty_cache(pool);
-    }
-    zl_trim(pool);
-    return status;
 }
 
 /* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */

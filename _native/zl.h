@@ -41,8 +41,7 @@ typedef enum zl_kind {
     ZL_SCOPE,       /* no bytes: it only owns tickets, which end with it */
     ZL_SLAB,        /* describes a slab: see slabs.h */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
-    ZL_PROGRESS,    /* counters that a process's GPU streams write */
-    ZL_FILLER       /* finds the pages of a reserve; it lasts for one hold of the lock */
+    ZL_PROGRESS     /* counters that a process's GPU streams write */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -105,10 +104,16 @@ size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBER
 void zl_sweep(zl_pool_t *pool, int force);
 
 /* pages.c */
-zl_status_t zl_reserve(zl_pool_t *pool, uint64_t size_bytes, int may_grow); /* warms a free run */
 void zl_trim(zl_pool_t *pool);                       /* down to the cache limit, if above it */
 void zl_empty_cache(zl_pool_t *pool);                /* every free page */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a block, up to the next huge page */
+
+/* reserve.c. A reserve is warmed a slab at a time, until no pages are left. */
+typedef struct zl_reserve {
+    uint32_t next_page, pages_left;
+} zl_reserve_t;
+void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserve);
+zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow);
 
 /* leases.c */
 uint32_t zl_references(zl_pool_t *pool, uint32_t block); /* the processes and tickets that hold it */

@@ -23,6 +23,7 @@ from support import (
 )
 
 import zerolink_mp as mp
+from zerolink_mp._memory import machine
 
 
 def block(size_bytes):
@@ -236,6 +237,34 @@ def test_a_reserve_of_any_size_outlasts_a_cache_limit_of_nothing(size_bytes):
     assert size_bytes <= warm <= size_bytes + 4 * MIB
     tensor = block(size_bytes)
     assert (mp.stats().resident_bytes, mp.stats().live_bytes) == (warm, tensor.nbytes)
+
+
+def test_a_reserve_stops_when_others_take_the_memory(monkeypatch):
+    def headroom():
+        return (400 * MIB if mp.stats().resident_bytes < 8 * MIB else 0), "the machine"
+
+    monkeypatch.setattr(machine, "headroom", headroom)
+    assert "the machine has only" in str(mp.reserve(300 * MIB).exception(PATIENCE_S))
+    assert mp.stats().resident_bytes == 8 * MIB
+
+
+def test_a_refused_reserve_leaves_an_earlier_one_alone(monkeypatch):
+    mp.configure(cache_limit=0)
+    mp.reserve(16 * MIB).result(PATIENCE_S)
+    monkeypatch.setattr(machine, "headroom", lambda: (100 * MIB, "the machine"))
+    assert isinstance(mp.reserve(300 * MIB).exception(PATIENCE_S), mp.PoolExhaustedError)
+    assert mp.stats().resident_bytes == 16 * MIB
+
+
+def test_empty_cache_ends_a_reserve_that_is_under_way(monkeypatch):
+    def headroom():
+        if mp.stats().resident_bytes >= 8 * MIB:
+            mp.empty_cache()
+        return 400 * MIB, "the machine"
+
+    monkeypatch.setattr(machine, "headroom", headroom)
+    mp.reserve(62 * MIB).result(PATIENCE_S)
+    assert mp.stats().resident_bytes == 0
 
 
 def test_empty_async_delivers_a_pooled_tensor():

@@ -277,7 +277,12 @@ static void trim(void) {
     zl_empty_cache(pool);
 }
 
-static void reserve(void) { EXPECT_OK(zl_reserve(pool, 3 * MIB, true)); }
+static void reserve(void) {
+    zl_reserve_t progress;
+    CHANGE_SETTING(pool, reserved_bytes, 3 * MIB);
+    zl_reserve_start(pool, MIB, &progress);
+    while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
+}
 
 /* A pinned slab goes the same way as a GPU's, and its bytes can be read. */
 static void open_slab(void) {

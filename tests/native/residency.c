@@ -123,6 +123,27 @@ static void warmth(void) {
     expect_everything_back(pool);
 }
 
+/* No free run is as long as the reserve, so it goes between the blocks. */
+static void scattered_reserve(void) {
+    marked_t blocks[16];
+    pool = new_pool(12);
+    for (size_t i = 0; i < COUNT(blocks); i++) blocks[i] = new_marked(pool, MIB, i);
+    for (size_t i = 0; i < COUNT(blocks); i += 2) zl_release(pool, blocks[i].block);
+    zl_empty_cache(pool);
+    CHANGE_SETTING(pool, reserved_bytes, 9 * MIB);
+    zl_reserve_t progress;
+    zl_reserve_start(pool, 5 * MIB, &progress);
+    EXPECT_EQUAL(zl_reserve_step(pool, &progress, false), ZL_COLD);
+    while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
+    EXPECT_EQUAL(stats_of(pool).resident_bytes, (8 + 5) * MIB);
+    expect_agreement();
+    for (size_t i = 1; i < COUNT(blocks); i += 2) {
+        EXPECT(is_intact(pool, blocks[i]));
+        zl_release(pool, blocks[i].block);
+    }
+    expect_everything_back(pool);
+}
+
 int main(int argc, char **argv) {
     static const test_case_t cases[] = {
         {"churn-without-cache", churn_without_cache},
@@ -130,6 +151,7 @@ int main(int argc, char **argv) {
         {"small-after-large", small_after_large},
         {"slow-huge-pages", slow_huge_pages},
         {"warmth", warmth},
+        {"scattered-reserve", scattered_reserve},
         {"trim-during-growth", trim_during_growth},
     };
     return run_case(argc, argv, cases, COUNT(cases));

@@ -38,3 +38,7 @@ def test_slow_huge_pages_are_put_off_and_made_later(program):
     if not figures["has_huge_pages"]:
         pytest.skip("this kernel cannot collapse shared memory")
     assert figures["put_off"] >= 1
+
+
+def test_a_reserve_goes_between_blocks_where_no_run_is_long_enough(program):
+    run(program("residency"), "scattered-reserve")

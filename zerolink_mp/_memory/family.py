@@ -49,13 +49,13 @@ def start_new_family() -> None:
 
 def leave_if_shut_out() -> bool:
     """A daemon that closes every descriptor, or changes user, before it has used the pool gets one of its own."""
-    pool = home()
-    fd = pool.descriptor()
-    if lib.zl_is_member(pool.c) or (fd is not None and os.geteuid() in (0, os.fstat(fd).st_uid)):
+    assert _home is not None
+    fd = _home.descriptor()
+    if lib.zl_is_member(_home.c) or (fd is not None and os.geteuid() in (0, os.fstat(fd).st_uid)):
         return False
-    settings = pool.settings()
+    settings = _home.settings()
     start_new_family()
-    lib.zl_set_settings(home().c, settings)
+    lib.zl_set_settings(_home.c, settings)
     return True
 
 

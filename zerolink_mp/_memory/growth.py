@@ -6,24 +6,18 @@ import contextlib
 
 from .._errors import PoolExhaustedError
 from . import arguments, family, machine, slabs, statistics
-from .extension import lib, native
+from .extension import ffi, lib, native
 from .failures import error_for
 from .pool import Holder, Pool
 from .settings import format_size
 
 _MARGIN_BYTES = 32 << 20
-_RESERVE_SLACK_BYTES = 4 << 20  # pages are warmed in whole 2 MiB slabs, at both ends of a run
+_SLAB_BYTES = 2 << 20
 REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
 
 
 def _has_headroom(nbytes: int) -> bool:
     return nbytes + _MARGIN_BYTES <= machine.headroom()[0]
-
-
-def _give_back_all(pool: Pool) -> None:
-    pool.sweep()
-    slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
-    lib.zl_empty_cache(pool.c)
 
 
 def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
@@ -43,7 +37,9 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     lib.zl_sweep(pool.c, False)
     result = _attempt(pool, nbytes, kind)
     if isinstance(result, int):
-        _give_back_all(pool)
+        pool.sweep()
+        slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
+        lib.zl_empty_cache(pool.c)
         result = _attempt(pool, nbytes, kind)
     statistics.log_causes()
     if isinstance(result, int):
@@ -87,25 +83,30 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
     )
 
 
-def _attempt_reserve(pool: Pool, nbytes: int, kept_bytes: int) -> int:
-    pool.change_settings(reserved_bytes=max(kept_bytes, nbytes + _RESERVE_SLACK_BYTES))
-    status: int = lib.zl_reserve(pool.c, nbytes, False)
-    if status == lib.ZL_COLD:
-        status = lib.zl_reserve(pool.c, nbytes, True) if _has_headroom(nbytes) else lib.ZL_NO_MEMORY
-    if status:
-        pool.change_settings(reserved_bytes=kept_bytes)
+def _warm(pool: Pool, nbytes: int) -> int:
+    """Looks at the headroom before each slab, since the program goes on allocating meanwhile."""
+    progress, status = ffi.new("zl_reserve_t *"), 0
+    lib.zl_reserve_start(pool.c, nbytes, progress)
+    while progress.pages_left and not status:
+        if (status := lib.zl_reserve_step(pool.c, progress, False)) == lib.ZL_COLD:
+            status = lib.zl_reserve_step(pool.c, progress, True) if _has_headroom(_SLAB_BYTES) else lib.ZL_NO_MEMORY
     return status
 
 
 def reserve(nbytes: int) -> None:
-    """Warms a free run of `nbytes`, and keeps that much warm."""
-    family.leave_if_shut_out()
+    """Warms `nbytes` of free pages, and keeps that much warm."""
     pool = family.home()
+    if family.leave_if_shut_out():
+        pool = family.home()
     pool.sweep()
-    kept_bytes = pool.settings().reserved_bytes
-    if pool.figures().used_bytes + nbytes > pool.settings().limit_bytes:
+    settings, figures = pool.settings(), pool.figures()
+    if figures.used_bytes + nbytes > settings.limit_bytes:
         raise _refusal(pool, nbytes, lib.ZL_LIMIT)
-    if _attempt_reserve(pool, nbytes, kept_bytes):
-        _give_back_all(pool)
-        if status := _attempt_reserve(pool, nbytes, kept_bytes):
-            raise _refusal(pool, nbytes, status)
+    if figures.used_bytes + nbytes > figures.space_bytes:
+        raise _refusal(pool, nbytes, lib.ZL_NO_SPACE)
+    if (cold_bytes := figures.used_bytes + nbytes - figures.resident_bytes) > 0 and not _has_headroom(cold_bytes):
+        raise _refusal(pool, nbytes, lib.ZL_NO_MEMORY)
+    pool.change_settings(reserved_bytes=max(settings.reserved_bytes, nbytes + 2 * _SLAB_BYTES))
+    if status := _warm(pool, nbytes):
+        pool.change_settings(reserved_bytes=settings.reserved_bytes)
+        raise _refusal(pool, nbytes, status)
