@@ -2,11 +2,18 @@
 #ifndef ZL_INTERNAL_H
 #define ZL_INTERNAL_H
 
+#include <fcntl.h>
 #include <stdbool.h>
 #include <sys/types.h>
 #include <time.h>
 
 #include "layout.h"
+
+/* The headers of glibc 2.17, which conda's compilers may use, lack these. */
+#ifndef F_OFD_GETLK
+#define F_OFD_GETLK 36
+#define F_OFD_SETLK 37
+#endif
 
 /* A test build defines zl_fault_step(), and may die in it. Every journalled store is a step too. */
 #ifdef ZL_FAULTS

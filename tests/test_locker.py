@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 from zerolink_mp._locker import Locker, LockerError, client, server
+from zerolink_mp._memory import memfd
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -44,7 +45,7 @@ def kill(pid):
 
 
 def put_bytes(locker, key, data):
-    with open(os.memfd_create("value"), "wb", buffering=0) as file:
+    with open(memfd.create("value"), "wb", buffering=0) as file:
         file.write(data)
         locker.put(key, file.fileno())
 
@@ -65,7 +66,7 @@ def put_pipe(locker, key):
 class Pool:
     def __init__(self):
         self.id = uuid.uuid4().hex
-        self.fd = os.memfd_create("pool")
+        self.fd = memfd.create("pool")
         self.address = "\0" + server.socket_name(self.id)
         self.membership = None
         self.children = []

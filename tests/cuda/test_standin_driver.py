@@ -10,6 +10,7 @@ import pytest
 import standins
 from cuda_support import mapped, on_standins, program, raises_code
 
+from zerolink_mp._memory import memfd
 from zerolink_mp.cuda import _driver, vmm
 from zerolink_mp.cuda._driver import call, is_done
 
@@ -104,7 +105,7 @@ def test_default_stream_waits_for_blocking_streams_only(memory, flags, seen):
 
 
 def test_stream_waits_for_a_word_that_another_process_writes(memory, streams):
-    fd = os.memfd_create("counters")
+    fd = memfd.create("counters")
     os.ftruncate(fd, 4096)
     page = mmap.mmap(fd, 4096)
     word = ctypes.addressof(ctypes.c_char.from_buffer(page))

@@ -5,7 +5,7 @@ from support import run_script
 
 WITHOUT_UNIX = (
     "sys.platform = 'freebsd14'; sys.modules.update(fcntl=None, resource=None); "
-    "del os.register_at_fork, os.memfd_create, os.eventfd, os.sysconf"
+    "del os.register_at_fork, os.eventfd, os.sysconf; vars(os).pop('memfd_create', None)"
 )
 SETBACKS = {
     "another system": ("sys.platform = 'freebsd14'", 0),

@@ -141,3 +141,23 @@ def test_pool_is_left_out_of_core_dumps():
                 break
     assert inside
     assert "dd" in line.split()
+
+
+def test_a_python_without_memfd_create_gets_a_pool_and_names():
+    source = """
+        import errno, os, torch
+        for name in [name for name in vars(os) if name.startswith(("memfd_", "MFD_"))]:
+            delattr(os, name)
+        import zerolink_mp as mp
+        from zerolink_mp._memory import home, memfd
+        queue, name = mp.Queue(), f"old-libc-{os.getpid()}"
+        queue.put(torch.ones(2))
+        with mp.publish(name, queue.get()):
+            got = mp.attach(name, writable=True)
+            print(got.sum().item(), mp.is_pooled(got), os.get_inheritable(home().descriptor()))
+        try:
+            memfd.create("x" * 300)
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+    """
+    assert run_script(source).split() == ["2.0", "True", "False", "EINVAL"]

@@ -21,7 +21,7 @@ from support import KIB, MIB, die, dumps, finish, kept, kill, start, stay, wait_
 
 import zerolink_mp as mp
 from zerolink_mp._cli.top import document, sampling, view
-from zerolink_mp._memory import home
+from zerolink_mp._memory import home, memfd
 
 from .helpers import command, repairs, start_stopped_locker
 
@@ -231,7 +231,7 @@ def test_its_own_pool_is_not_listed():
 
 
 def open_false_pool():
-    kept["fd"] = os.memfd_create(f"zerolink-{os.getpid():016x}")
+    kept["fd"] = memfd.create(f"zerolink-{os.getpid():016x}")
 
 
 def test_a_file_that_is_no_pool_is_reported_and_the_rest_still_shown(job):

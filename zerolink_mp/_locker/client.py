@@ -10,6 +10,7 @@ import time
 import warnings
 import weakref
 
+from .._memory import memfd
 from . import server
 from .server import Message
 
@@ -189,7 +190,7 @@ class Locker:
             if not server.has_members(pool.fileno()):
                 raise LockerError("The pool has no living member, so a locker would end at once. Join the pool first.")
             # Not a pipe, whose end of file a concurrent fork could put off for ever.
-            errors = cleanup.enter_context(open(os.memfd_create("zerolink-locker-errors"), "rb"))
+            errors = cleanup.enter_context(open(memfd.create("zerolink-locker-errors"), "rb"))
             command = [sys.executable, "-I", "-S", os.path.abspath(server.__file__), self._name]
             try:
                 status = subprocess.call(

@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from . import discovery, machine, settings
+from . import discovery, machine, memfd, settings
 from .extension import ffi, lib
 from .failures import error_for
 
@@ -39,7 +39,7 @@ class Pool:
             limit = min(space, machine.capacity_bytes() * 9 // 10)
             defaults = {"limit_bytes": limit, "cache_limit_bytes": min(limit // 8, 2 << 30), "grace_ns": _GRACE_NS}
             pool_id = int.from_bytes(os.urandom(8))
-            fd = os.memfd_create(discovery.file_name(pool_id), os.MFD_CLOEXEC)
+            fd = memfd.create(discovery.file_name(pool_id))
             try:
                 return cls._from(lib.zl_create, fd, pool_id, order, ffi.new("zl_settings_t *", defaults | chosen))
             except OSError as error:

@@ -14,6 +14,8 @@ import os
 import stat
 from typing import NamedTuple
 
+from .._memory import memfd
+
 _LINK_PREFIX = "/memfd:"
 _FILE_PREFIX = "zerolink-name-"
 _STANDING, _ENDED = b"S", b"E"
@@ -56,7 +58,7 @@ def create(record: Record) -> int:
     """Returns the descriptor, with which the record lasts."""
     fields = [_encode(record.name), record.scope, record.ticket, record.manifest]
     # With the pid in the file's name, a copy of the descriptor in any other process counts for nothing.
-    fd = os.memfd_create(_file_prefix(record.name) + os.readlink("/proc/self"), os.MFD_CLOEXEC)
+    fd = memfd.create(_file_prefix(record.name) + os.readlink("/proc/self"))
     try:
         if fd <= 2:  # the place of a closed standard stream, where stray output would land in the record
             fd = _move_past_streams(fd)

@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import mmap
-import os
 from collections.abc import Iterator
 
+from .._memory import memfd
 from . import _driver, _streams, vmm
 
 _PORTABLE_AND_MAPPED = 3
@@ -64,7 +64,7 @@ def sharing(ordinal: int) -> None:
 def _pinned_page(ordinal: int) -> Iterator[tuple[mmap.mmap, int]]:
     """From a memfd, as the pool's pages are."""
     _require(vmm.device(ordinal).supports_host_register, ordinal, "cannot pin existing host memory")
-    with open(os.memfd_create("trial"), "r+b", buffering=0) as file:
+    with open(memfd.create("trial"), "r+b", buffering=0) as file:
         file.truncate(mmap.PAGESIZE)
         page = mmap.mmap(file.fileno(), mmap.PAGESIZE)
     with page, _streams.relaxed():
