@@ -31,6 +31,7 @@ static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, con
 
 #define ZL_ADD(pool, field, amount) ZL_SET(pool, field, (field) + (amount))
 #define ZL_SUB(pool, field, amount) ZL_SET(pool, field, (field) - (amount))
+#define ZL_SET_IF_GIVEN(pool, field, value) ZL_SET(pool, field, (value) == UINT64_MAX ? (field) : (value))
 
 static inline void zl_commit(zl_pool_t *pool) {
     ZL_STEP("before commit");

@@ -118,6 +118,12 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
     return page;
 }
 
+void zl_punch_free(zl_pool_t *pool, zl_range_t range) {
+    uint64_t keep_pages = 0;
+    for (uint32_t page = range.first; page < zl_min(range.first + range.pages, pool->header->resident_end);)
+        page = trim_some(pool, page, &keep_pages);
+}
+
 static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
     uint64_t keep_pages = target_pages;
     for (uint32_t page = 0;; sched_yield()) {

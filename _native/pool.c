@@ -183,11 +183,11 @@ void zl_get_settings(zl_pool_t *pool, zl_settings_t *settings) {
 void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings) {
     zl_lock(pool);
     zl_settings_t *shared = &pool->header->settings;
-    ZL_SET(pool, shared->limit_bytes, settings->limit_bytes);
-    ZL_SET(pool, shared->cache_limit_bytes, settings->cache_limit_bytes);
-    ZL_SET(pool, shared->reserved_bytes, settings->reserved_bytes);
-    ZL_SET(pool, shared->grace_ns, settings->grace_ns);
-    ZL_SET(pool, shared->verify, settings->verify);
-    ZL_SET(pool, shared->pin, settings->pin);
+    ZL_SET_IF_GIVEN(pool, shared->limit_bytes, settings->limit_bytes);
+    ZL_SET_IF_GIVEN(pool, shared->cache_limit_bytes, settings->cache_limit_bytes);
+    ZL_SET_IF_GIVEN(pool, shared->reserved_bytes, settings->reserved_bytes);
+    ZL_SET_IF_GIVEN(pool, shared->grace_ns, settings->grace_ns);
+    ZL_SET_IF_GIVEN(pool, shared->verify, settings->verify);
+    ZL_SET_IF_GIVEN(pool, shared->pin, settings->pin);
     zl_unlock_and_trim(pool);
 }

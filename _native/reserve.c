@@ -7,7 +7,10 @@ enum { RUNS_PER_STEP = 4096 }; /* a bound on the work done in one hold of the lo
 /* Where a block of that size would go, which then serves smaller ones too. Failing that, from the lowest page. */
 void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserve) {
     uint32_t pages = (uint32_t)zl_min(zl_round_up(size_bytes, ZL_PAGE_BYTES) / ZL_PAGE_BYTES, pool->space_pages);
+    uint64_t kept_bytes = size_bytes + 2 * ZL_SLAB_PAGES * ZL_PAGE_BYTES; /* with the rest of the slabs at its ends */
+    zl_settings_t *settings = &pool->header->settings;
     zl_lock(pool);
+    ZL_SET(pool, settings->reserved_bytes, zl_max(settings->reserved_bytes, kept_bytes));
     zl_heap_free_kept_run(pool, &pool->header->heap);
     uint32_t run = pages ? zl_heap_likely_run(pool, &pool->header->heap, pages) : ZL_NO_PAGE;
     zl_unlock(pool);
@@ -38,5 +41,10 @@ zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow
     zl_unlock(pool);
     if (!ended && cold_pages && !may_grow) return ZL_COLD;
     *reserve = (zl_reserve_t){range.first + range.pages, ended ? 0 : reserve->pages_left - range.pages};
-    return to_warm.pages ? zl_warm(pool, to_warm) : ZL_OK;
+    if (!to_warm.pages) return ZL_OK;
+    zl_status_t status = zl_warm(pool, to_warm);
+    zl_lock(pool);
+    if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* empty_cache() came in between */
+    zl_unlock(pool);
+    return status;
 }

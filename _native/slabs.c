@@ -52,9 +52,9 @@ void zl_device_get(zl_pool_t *pool, uint32_t device, zl_device_t *record) {
 void zl_device_set_limits(zl_pool_t *pool, uint32_t index, const zl_device_t *record) {
     zl_device_t *device = &pool->header->devices[index];
     zl_lock(pool);
-    ZL_SET(pool, device->limit_bytes, record->limit_bytes);
-    ZL_SET(pool, device->cache_limit_bytes, record->cache_limit_bytes);
-    ZL_SET(pool, device->reserved_bytes, record->reserved_bytes);
+    ZL_SET_IF_GIVEN(pool, device->limit_bytes, record->limit_bytes);
+    ZL_SET_IF_GIVEN(pool, device->cache_limit_bytes, record->cache_limit_bytes);
+    ZL_SET_IF_GIVEN(pool, device->reserved_bytes, record->reserved_bytes);
     zl_unlock(pool);
 }
 

@@ -36,7 +36,7 @@ typedef struct zl_slab_info {
 /* slabs.c. Adding a GPU that is known already only finds its number. */
 zl_status_t zl_device_add(zl_pool_t *pool, const zl_device_t *wanted, uint32_t *device);
 void zl_device_get(zl_pool_t *pool, uint32_t device, zl_device_t *record);
-void zl_device_set_limits(zl_pool_t *pool, uint32_t device, const zl_device_t *record);
+void zl_device_set_limits(zl_pool_t *pool, uint32_t device, const zl_device_t *record); /* as zl_set_settings */
 /* Takes empty slabs out of service: all of them, or those beyond the cache limit. Returns their size. */
 uint64_t zl_device_trim(zl_pool_t *pool, uint32_t device, int all);
 void zl_slab_info(zl_pool_t *pool, uint32_t slab, zl_slab_info_t *info);

@@ -86,7 +86,7 @@ int zl_descriptor(const zl_pool_t *pool); /* -1 once the program has closed it b
 void zl_replace_descriptor(zl_pool_t *pool, int fd);
 bool zl_is_member(const zl_pool_t *pool);
 void zl_get_settings(zl_pool_t *pool, zl_settings_t *settings);
-void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings);
+void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings); /* but not those that are UINT64_MAX */
 
 /* registry.c. A pool stays mapped while it has a use. */
 void zl_use_pool(zl_pool_t *pool);

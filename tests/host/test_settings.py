@@ -27,6 +27,26 @@ def test_bad_size_names_the_setting_and_changes_nothing(setting):
         assert mp.stats().limit_bytes == before
 
 
+def change_the_grace_until(stop):
+    while not stop.is_set():
+        for seconds in range(1, 100):
+            mp.configure(grace=seconds)
+
+
+def test_a_setting_survives_another_process_changing_a_different_one(fork):
+    stop = fork.Event()
+    other = fork.Process(target=change_the_grace_until, args=(stop,))
+    other.start()
+    try:
+        for limit_bytes in range(GIB, GIB + 5000):
+            mp.configure(limit=limit_bytes)
+            assert mp.stats().limit_bytes == limit_bytes
+    finally:
+        stop.set()
+        other.join()
+    assert other.exitcode == 0
+
+
 def test_settings_left_out_keep_their_values():
     mp.configure(limit=GIB)
     mp.configure(verify=True, cache_limit=0)

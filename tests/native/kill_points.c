@@ -279,7 +279,6 @@ static void trim(void) {
 
 static void reserve(void) {
     zl_reserve_t progress;
-    CHANGE_SETTING(pool, reserved_bytes, 3 * MIB);
     zl_reserve_start(pool, MIB, &progress);
     while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
 }

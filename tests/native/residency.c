@@ -130,7 +130,6 @@ static void scattered_reserve(void) {
     for (size_t i = 0; i < COUNT(blocks); i++) blocks[i] = new_marked(pool, MIB, i);
     for (size_t i = 0; i < COUNT(blocks); i += 2) zl_release(pool, blocks[i].block);
     zl_empty_cache(pool);
-    CHANGE_SETTING(pool, reserved_bytes, 9 * MIB);
     zl_reserve_t progress;
     zl_reserve_start(pool, 5 * MIB, &progress);
     EXPECT_EQUAL(zl_reserve_step(pool, &progress, false), ZL_COLD);

@@ -83,6 +83,12 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
     )
 
 
+def _can_warm(pool: Pool, nbytes: int) -> bool:
+    figures = pool.figures()
+    cold_bytes = figures.used_bytes + nbytes - figures.resident_bytes
+    return cold_bytes <= 0 or _has_headroom(cold_bytes)
+
+
 def _warm(pool: Pool, nbytes: int) -> int:
     """Looks at the headroom before each slab, since the program goes on allocating meanwhile."""
     progress, status = ffi.new("zl_reserve_t *"), 0
@@ -104,9 +110,13 @@ def reserve(nbytes: int) -> None:
         raise _refusal(pool, nbytes, lib.ZL_LIMIT)
     if figures.used_bytes + nbytes > figures.space_bytes:
         raise _refusal(pool, nbytes, lib.ZL_NO_SPACE)
-    if (cold_bytes := figures.used_bytes + nbytes - figures.resident_bytes) > 0 and not _has_headroom(cold_bytes):
+    if not _can_warm(pool, nbytes):
         raise _refusal(pool, nbytes, lib.ZL_NO_MEMORY)
-    pool.change_settings(reserved_bytes=max(settings.reserved_bytes, nbytes + 2 * _SLAB_BYTES))
-    if status := _warm(pool, nbytes):
-        pool.change_settings(reserved_bytes=settings.reserved_bytes)
-        raise _refusal(pool, nbytes, status)
+    # Running short part way is met as in `grow`: the cache goes, with earlier reserves, and there is one more try.
+    for last_try in (False, True):
+        if not (status := _warm(pool, nbytes)):
+            return
+        refusal = _refusal(pool, nbytes, status)
+        lib.zl_empty_cache(pool.c)
+        if last_try or not _can_warm(pool, nbytes):
+            raise refusal

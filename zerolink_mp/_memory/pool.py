@@ -12,6 +12,15 @@ _SPACE_ORDERS = range(30, 9, -1)
 _GRACE_NS = 600 * 10**9
 
 
+def changes(struct: str, fields: dict[str, int]) -> Any:
+    """The fields left out are all ones, which C leaves alone, since another process may be changing them."""
+    record = ffi.new(f"{struct} *")
+    ffi.buffer(record)[:] = b"\xff" * ffi.sizeof(struct)
+    for field, value in fields.items():
+        setattr(record, field, value)
+    return record
+
+
 class Holder(NamedTuple):
     pid: int
     held_bytes: int
@@ -74,10 +83,7 @@ class Pool:
         return current
 
     def change_settings(self, **fields: int) -> None:
-        changed = self.settings()
-        for field, value in fields.items():
-            setattr(changed, field, value)
-        lib.zl_set_settings(self.c, changed)
+        lib.zl_set_settings(self.c, changes("zl_settings_t", fields))
 
     def sweep(self) -> None:
         self.descriptor()

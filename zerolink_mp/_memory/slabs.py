@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import PoolExhaustedError
 from .extension import ffi, lib, native
 from .failures import error_for
-from .pool import Pool
+from .pool import Pool, changes
 
 if TYPE_CHECKING:
     from .._locker import Locker
@@ -58,10 +58,7 @@ def add_gpu(pool: Pool, uuid: bytes, total_bytes: int) -> int:
 
 
 def change_limits(pool: Pool, device: int, **fields: int) -> None:
-    changed = record(pool, device)
-    for field, value in fields.items():
-        setattr(changed, field, value)
-    lib.zl_device_set_limits(pool.c, device, changed)
+    lib.zl_device_set_limits(pool.c, device, changes("zl_device_t", fields))
 
 
 def info(slab: native.Lease) -> Any:
