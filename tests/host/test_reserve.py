@@ -126,7 +126,7 @@ def test_a_scattered_cache_makes_way_for_a_reserve(monkeypatch):
 
 def test_a_failed_reserve_does_not_bring_back_one_that_was_ended(monkeypatch):
     def headroom():
-        if ended or mp.stats().resident_bytes >= 40 * MIB:
+        if not ended and mp.stats().resident_bytes >= 40 * MIB:
             ended.append(mp.empty_cache())
         return (0 if ended else 400 * MIB), "the machine"
 
