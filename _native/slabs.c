@@ -54,7 +54,6 @@ void zl_device_set_limits(zl_pool_t *pool, uint32_t index, const zl_device_t *re
     zl_lock(pool);
     ZL_SET_IF_GIVEN(pool, device->limit_bytes, record->limit_bytes);
     ZL_SET_IF_GIVEN(pool, device->cache_limit_bytes, record->cache_limit_bytes);
-    ZL_SET_IF_GIVEN(pool, device->reserved_bytes, record->reserved_bytes);
     zl_unlock(pool);
 }
 
@@ -161,6 +160,10 @@ zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t index, uint32_t device, uint6
     zl_lock(pool);
     zl_status_t status = put_in_service(pool, index);
     if (!status && first_bytes) status = take(pool, index, first_bytes, block);
+    if (!status && !first_bytes && use != ZL_SLAB_LENT) {
+        zl_device_t *record = &pool->header->devices[device];
+        ZL_SET(pool, record->reserved_bytes, zl_max(record->reserved_bytes, record->resident_bytes));
+    }
     if (status) zl_rollback(pool);
     zl_unlock(pool);
     return status;

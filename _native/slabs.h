@@ -51,7 +51,8 @@ int zl_has_member(zl_pool_t *pool, int pid);
 
 /* Each of these gives one reference to `*block`. */
 zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes, int last_resort, uint32_t *block);
-/* Puts a new ZL_SLAB block in service and, unless `first_bytes` is 0, allocates from it before anyone can trim it. */
+/* Puts a new ZL_SLAB block in service, and allocates from it before anyone can trim it. If `first_bytes` is 0 and the
+ * slab is not lent, it is a reserve: the device's cache gets room for it instead. */
 zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t slab, uint32_t device, uint64_t size_bytes, zl_slab_use_t use,
                          uint64_t first_bytes, uint32_t *block);
 /* A block over part of a lent slab. It keeps the slab in service, and its maker must keep torch from reusing the part.

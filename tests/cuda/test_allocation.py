@@ -11,7 +11,7 @@ from cuda_support import on_standins
 from support import KIB, MIB, die, finish, forget, keep, mp, start, wait_until
 
 from zerolink_mp._memory import home, lib, native, slabs
-from zerolink_mp.cuda import _gpus, vmm
+from zerolink_mp.cuda import _allocator, _gpus, vmm
 from zerolink_mp.cuda._group import copy_between
 
 SLAB = slabs.SLAB_BYTES
@@ -111,6 +111,34 @@ def test_reserved_memory_stays_and_serves_any_size():
     mp.configure(limit="100M", device=0)
     with pytest.raises(mp.PoolExhaustedError, match="limit there is 100 MiB"):
         mp.reserve("200M", device=0).result()
+
+
+def reserve_200_mib():
+    mp.reserve("200M", device=0).result()
+
+
+def test_a_reserve_does_not_undo_one_that_another_process_makes_meanwhile(start_peer, monkeypatch):
+    def grow_after_the_peer(*args, **kwargs):
+        peer.call(reserve_200_mib)
+        return grow(*args, **kwargs)
+
+    peer, grow = start_peer(), _allocator._grow_or_defragment
+    mp.configure(cache_limit=0, device=0)
+    monkeypatch.setattr(_allocator, "_grow_or_defragment", grow_after_the_peer)
+    mp.reserve("64M", device=0).result()
+    mp.configure(cache_limit=0, device=0)
+    assert mp.stats(0).resident_bytes == 264 * MIB
+
+
+def test_a_failed_reserve_does_not_bring_back_one_that_it_ended():
+    mp.configure(cache_limit=0, limit="300M", device=0)
+    reserve_200_mib()
+    with pytest.raises(mp.PoolExhaustedError):
+        mp.reserve("400M", device=0).result()
+    new(MIB)
+    wait_for_live_bytes(0)
+    mp.configure(cache_limit=0, device=0)
+    assert mp.stats(0).resident_bytes == 0
 
 
 @pytest.mark.parametrize(

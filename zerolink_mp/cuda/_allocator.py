@@ -97,20 +97,11 @@ def reserve(ordinal: int, nbytes: int) -> None:
     """One slab, so that it can serve a single tensor of that size as well as many small ones."""
     if not nbytes or (gpu := _gpus.usable(ordinal)) is None:
         return
-    pool, size_bytes = home(), gpu.properties.round_up(nbytes)
+    plan = gpu.properties.round_up(nbytes), lib.ZL_SLAB_SHARED
     with addresses.gate:
-        before = slabs.record(pool, gpu.number)
-        # Room in the cache comes first, or any process could retire the empty slab at once.
-        wanted_bytes = before.resident_bytes + size_bytes
-        slabs.change_limits(pool, gpu.number, reserved_bytes=max(before.reserved_bytes, wanted_bytes))
-        try:
-            if result := _grow_or_defragment(gpu, [(size_bytes, lib.ZL_SLAB_SHARED)], 0, patient=True):
-                assert isinstance(result, int)
-                raise _refusal(gpu, nbytes, result)
-        except BaseException:
-            slabs.change_limits(pool, gpu.number, reserved_bytes=before.reserved_bytes)
-            raise
-        slabs.change_limits(pool, gpu.number, reserved_bytes=max(before.reserved_bytes, wanted_bytes))
+        if result := _grow_or_defragment(gpu, [plan], 0, patient=True):
+            assert isinstance(result, int)
+            raise _refusal(gpu, nbytes, result)
 
 
 def _refusal(gpu: Gpu, nbytes: int, status: int) -> Exception:
