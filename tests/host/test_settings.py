@@ -21,7 +21,7 @@ def test_sizes_are_read_as_people_type_them():
 @pytest.mark.parametrize("setting", ["limit", "cache_limit"])
 def test_bad_size_names_the_setting_and_changes_nothing(setting):
     before = mp.stats().limit_bytes
-    for bad in ("lots", "", "-1G", "8 parsecs", "1.2.3G", "nan", -5, float("inf"), [1]):
+    for bad in ("lots", "", "-1G", "8 parsecs", "1.2.3G", "nan", -5, float("inf"), 10**400, [1]):
         with pytest.raises((ValueError, TypeError), match=rf"\b{setting}\b"):
             mp.configure(**{"limit": GIB, setting: bad})
         assert mp.stats().limit_bytes == before

@@ -1,5 +1,6 @@
 """Reading settings as people type them."""
 
+import contextlib
 import math
 import os
 import re
@@ -16,7 +17,8 @@ def parse_size(value: object, setting: str) -> int:
         if match := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])i?)?b?", value.strip().lower()):
             amount = float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0)
     elif not isinstance(value, bool) and hasattr(value, "__float__"):
-        amount = float(value)
+        with contextlib.suppress(OverflowError):
+            amount = float(value)
     if not 0 <= amount <= _MAX_BYTES:
         raise ValueError(f"{setting} must be a size, such as 8G, '1.5 GiB' or a number of bytes, not {value!r}")
     return int(amount)
