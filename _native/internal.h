@@ -148,7 +148,7 @@ bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all o
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
-void zl_punch_free(zl_pool_t *pool, zl_range_t range); /* the last free run may reach past the range */
+void zl_punch_free(zl_pool_t *pool, zl_range_t range);
 bool zl_cache_is_over(const zl_pool_t *pool);
 int zl_advise(zl_pool_t *pool, zl_range_t range, int advice);
 

@@ -136,8 +136,9 @@ typedef struct zl_header {
     _Alignas(64) uint32_t blocks_end; /* no record from here on has been used */
     uint32_t tickets_end, members_end;
     /* The resident bitmap is not journalled. A bit is set before its page is touched and cleared after it is punched,
-     * so a death leaves an overestimate, and repair counts the bits again. The exception is a death in zl_warm() after
-     * a trim: up to two slabs then go uncounted until they are next used. */
+     * so a death leaves an overestimate, and repair counts the bits again. Free pages do go uncounted after a death in
+     * zl_warm() that follows a trim, and after a punch in a huge page that the kernel could not split. They stay so
+     * until they are next used, or until zl_empty_cache(). */
     uint32_t resident_end;
     uint64_t resident_pages;
     uint64_t departed_counters[ZL_COUNTERS];

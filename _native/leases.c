@@ -81,7 +81,7 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     zl_trim(pool); /* cached pages make way for the new ones */
     if ((status = zl_warm(pool, to_warm))) {
         zl_release(pool, *block);
-        zl_empty_cache(pool);
+        zl_make_room(pool);
     }
     return status;
 }

@@ -5,7 +5,8 @@
 
 #include "journal.h"
 
-enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096 }; /* bounds on the work done in one hold of the lock */
+/* Bounds on the work done in one hold of the lock. */
+enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096, COLD_PUNCHES_PER_TURN = 64 };
 
 /* The bits of the bitmap word around `page` that lie in [page, end). */
 static uint64_t word_mask(uint32_t page, uint32_t end) {
@@ -118,10 +119,26 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
     return page;
 }
 
+/* Free pages below `stop`, whether they are counted or not. Returns where to go on. */
+static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
+    for (int step = 0, punches = 0; step < RUNS_PER_TURN && page < stop; step++) {
+        bool used = pool->pages[page].tag >= ZL_RUN_USED;
+        uint32_t end = used ? 0 : (uint32_t)zl_min(zl_buddy_free_end(pool, page), zl_min(stop, page + PUNCH_PAGES));
+        if (!end) {
+            page += used ? pool->pages[page].pages : 1;
+            continue;
+        }
+        bool warm = zl_resident_pages(pool, page, end - page);
+        punch(pool, page, end);
+        if (warm || ++punches == COLD_PUNCHES_PER_TURN) return end;
+        page = end;
+    }
+    return page;
+}
+
 void zl_punch_free(zl_pool_t *pool, zl_range_t range) {
-    uint64_t keep_pages = 0;
-    for (uint32_t page = range.first; page < zl_min(range.first + range.pages, pool->header->resident_end);)
-        page = trim_some(pool, page, &keep_pages);
+    uint32_t stop = (uint32_t)zl_min(range.first + range.pages, pool->header->resident_end);
+    for (uint32_t page = range.first; page < stop;) page = punch_some(pool, page, stop);
 }
 
 static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
@@ -145,12 +162,28 @@ void zl_trim(zl_pool_t *pool) {
     if (over) trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)));
 }
 
-void zl_empty_cache(zl_pool_t *pool) {
+static void end_reserve_and_spans(zl_pool_t *pool) {
     zl_lock(pool);
     ZL_SET(pool, pool->header->settings.reserved_bytes, 0);
     zl_heap_free_empty_spans(pool, &pool->header->heap);
     zl_unlock(pool);
+}
+
+void zl_make_room(zl_pool_t *pool) {
+    end_reserve_and_spans(pool);
     trim_to(pool, 0);
+}
+
+void zl_empty_cache(zl_pool_t *pool) {
+    end_reserve_and_spans(pool);
+    for (uint32_t page = 0;; sched_yield()) {
+        zl_lock(pool);
+        zl_heap_free_kept_run(pool, &pool->header->heap);
+        page = punch_some(pool, page, pool->header->resident_end);
+        bool done = page >= pool->header->resident_end;
+        zl_unlock(pool);
+        if (done) return;
+    }
 }
 
 /* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */

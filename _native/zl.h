@@ -105,7 +105,8 @@ void zl_sweep(zl_pool_t *pool, int force);
 
 /* pages.c */
 void zl_trim(zl_pool_t *pool);                       /* down to the cache limit, if above it */
-void zl_empty_cache(zl_pool_t *pool);                /* every free page */
+void zl_make_room(zl_pool_t *pool);                  /* every free page that is counted; quick when there is none */
+void zl_empty_cache(zl_pool_t *pool);                /* every free page, at a system call for each free run */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* the free pages after a block, up to the next huge page */
 
 /* reserve.c. A reserve is warmed a slab at a time, until no pages are left. */

@@ -1,6 +1,8 @@
 /* residency CASE
  *
  * Compares the pool's count of resident bytes with the pages that the kernel holds for its file. */
+#include <signal.h>
+
 #include "harness.h"
 #include "internal.h"
 
@@ -50,6 +52,36 @@ static void trim_during_growth(void) {
     EXPECT(!on_step && is_intact(pool, marked));
     zl_empty_cache(pool);
     expect_agreement();
+    zl_release(pool, marked.block);
+    expect_everything_back(pool);
+}
+
+static void die_at_the_lock(const char *step) {
+    if (!strcmp(step, "locked")) raise(SIGKILL);
+}
+
+static void empty_cache_then_die(const char *step) {
+    empty_cache_once(step);
+    if (!on_step) on_step = die_at_the_lock;
+}
+
+/* The warmer fills pages that have just been punched, and does not live to count them again. */
+static void death_after_a_trim(void) {
+    pool = new_pool(12);
+    marked_t marked = new_marked(pool, 600 * KIB, 1);
+    zl_empty_cache(pool);
+    pid_t child = checked_fork();
+    if (!child) {
+        on_step = empty_cache_then_die;
+        new_marked(pool, 20 * KIB, 2);
+        _exit(0);
+    }
+    EXPECT(was_killed(child));
+    zl_sweep(pool, true);
+    EXPECT(kernel_bytes(pool) > stats_of(pool).resident_bytes);
+    zl_empty_cache(pool);
+    expect_agreement();
+    EXPECT(is_intact(pool, marked));
     zl_release(pool, marked.block);
     expect_everything_back(pool);
 }
@@ -143,6 +175,20 @@ static void scattered_reserve(void) {
     expect_everything_back(pool);
 }
 
+static void punch_within_a_range(void) {
+    pool = new_pool(12);
+    marked_t marked = new_marked(pool, 2 * MIB, 1);
+    zl_release(pool, new_marked(pool, 2 * MIB, 2).block);
+    zl_lock(pool);
+    zl_heap_free_kept_run(pool, &pool->header->heap);
+    zl_punch_free(pool, (zl_range_t){ZL_SLAB_PAGES / 2, ZL_SLAB_PAGES});
+    zl_unlock(pool);
+    EXPECT_EQUAL(stats_of(pool).resident_bytes, 3 * MIB);
+    EXPECT(is_intact(pool, marked));
+    zl_release(pool, marked.block);
+    expect_everything_back(pool);
+}
+
 int main(int argc, char **argv) {
     static const test_case_t cases[] = {
         {"churn-without-cache", churn_without_cache},
@@ -152,6 +198,8 @@ int main(int argc, char **argv) {
         {"warmth", warmth},
         {"scattered-reserve", scattered_reserve},
         {"trim-during-growth", trim_during_growth},
+        {"death-after-a-trim", death_after_a_trim},
+        {"punch-within-a-range", punch_within_a_range},
     };
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -25,6 +25,14 @@ def test_pages_warmed_during_a_trim_still_go_back(program):
     run(program("residency"), "trim-during-growth")
 
 
+def test_pages_that_a_death_left_uncounted_still_go_back(program):
+    run(program("residency"), "death-after-a-trim")
+
+
+def test_a_punch_keeps_to_the_free_pages_of_its_range(program):
+    run(program("residency"), "punch-within-a-range")
+
+
 def test_a_run_with_one_cold_page_is_not_warm(program):
     run(program("residency"), "warmth")
 

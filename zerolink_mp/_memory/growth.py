@@ -39,7 +39,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     if isinstance(result, int):
         pool.sweep()
         slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
-        lib.zl_empty_cache(pool.c)
+        lib.zl_make_room(pool.c)
         result = _attempt(pool, nbytes, kind)
     statistics.log_causes()
     if isinstance(result, int):
@@ -117,6 +117,6 @@ def reserve(nbytes: int) -> None:
         if not (status := _warm(pool, nbytes)):
             return
         refusal = _refusal(pool, nbytes, status)
-        lib.zl_empty_cache(pool.c)
+        lib.zl_make_room(pool.c)
         if last_try or not _can_warm(pool, nbytes):
             raise refusal
