@@ -94,16 +94,23 @@ static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
         set_resident(pool, (zl_range_t){first, end - first}, false);
 }
 
+/* One step of a walk that drops the lock between its turns: whether `page` is free, and where the next step starts. */
+static bool is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end) {
+    if (pool->pages[page].tag >= ZL_RUN_USED) {
+        *end = page + pool->pages[page].pages;
+        return false;
+    }
+    uint32_t free_end = zl_buddy_free_end(pool, page); /* 0 if someone took these pages between our turns */
+    *end = free_end ? (uint32_t)zl_min(free_end, page + PUNCH_PAGES) : page + 1;
+    return free_end != 0;
+}
+
 /* Keeps the lowest free pages, which the allocator will come to first. Returns where to go on. */
 static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) {
     for (int step = 0; step < RUNS_PER_TURN && page < pool->header->resident_end; step++) {
-        if (pool->pages[page].tag >= ZL_RUN_USED) {
-            page += pool->pages[page].pages;
-            continue;
-        }
-        uint32_t end = (uint32_t)zl_min(zl_buddy_free_end(pool, page), page + PUNCH_PAGES);
-        if (!end) { /* someone took these pages between our turns */
-            page++;
+        uint32_t end;
+        if (!is_free_until(pool, page, &end)) {
+            page = end;
             continue;
         }
         uint32_t warm = zl_resident_pages(pool, page, end - page);
@@ -122,12 +129,12 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
 /* Free pages below `stop`, whether they are counted or not. Returns where to go on. */
 static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
     for (int step = 0, punches = 0; step < RUNS_PER_TURN && page < stop; step++) {
-        bool used = pool->pages[page].tag >= ZL_RUN_USED;
-        uint32_t end = used ? 0 : (uint32_t)zl_min(zl_buddy_free_end(pool, page), zl_min(stop, page + PUNCH_PAGES));
-        if (!end) {
-            page += used ? pool->pages[page].pages : 1;
+        uint32_t end;
+        if (!is_free_until(pool, page, &end)) {
+            page = end;
             continue;
         }
+        end = (uint32_t)zl_min(end, stop);
         bool warm = zl_resident_pages(pool, page, end - page);
         punch(pool, page, end);
         if (warm || ++punches == COLD_PUNCHES_PER_TURN) return end;
