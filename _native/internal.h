@@ -134,7 +134,7 @@ zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, u
 void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block);
 uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages); /* or ZL_NO_PAGE */
 void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes); /* before allocating; commits */
-void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap);                  /* commits */
+void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap);                 /* commits */
 void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap);
 uint32_t zl_class_bytes(unsigned size_class);
 uint64_t zl_class_slots(unsigned size_class); /* a bit for each slot of a span */

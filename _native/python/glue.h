@@ -14,18 +14,14 @@
 #include "internal.h"
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
-#define ZL_HOOKS(X)                                                                                              \
-    X(home) X(grow) X(join) X(error) X(tracer) X(tensor_type) X(tensor_base) X(storage_base) X(swap) X(view)     \
-    X(pool_unusual) X(use_count) X(from_weak) X(free_weak) X(reducers) X(tensor_reducer) X(loads) X(empty_error) \
-    X(full_error) X(allocate_pinned) X(pin)
-#define ZL_NAMES(X) X(_zerolink_lease) X(_zerolink_old_buffer)
-#define ZL_FIELD(name) PyObject *name;
+#define ZL_HOOKS(X)                                                                                                    \
+    X(home), X(grow), X(join), X(error), X(tracer), X(tensor_type), X(tensor_base), X(storage_base), X(swap), X(view), \
+        X(pool_unusual), X(use_count), X(from_weak), X(free_weak), X(reducers), X(tensor_reducer), X(loads),           \
+        X(empty_error), X(full_error), X(allocate_pinned), X(pin)
+#define ZL_POINTER(name) *name
 extern struct zl_hooks {
-    ZL_HOOKS(ZL_FIELD)
+    PyObject ZL_HOOKS(ZL_POINTER);
 } zl_hooks;
-extern struct zl_names {
-    ZL_NAMES(ZL_FIELD)
-} zl_names;
 
 #define ZL_CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL

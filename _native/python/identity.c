@@ -21,6 +21,7 @@ static record_t **buckets;              /* by storage */
 static unsigned bucket_bits;
 static size_t record_count;
 static bool has_met_slabs;
+static PyObject *lease_attribute; /* the name under which a storage over a slab keeps its Lease */
 
 static record_t *record_for(const zl_lease_t *lease) {
     record_t ***pool_chunks = &chunks[lease->pool->slot];
@@ -68,7 +69,7 @@ static int forget(record_t *record) {
 
 /* A lease on a slab's block knows its GPU and its streams, so the storage keeps that very object. */
 static int lease_on(PyObject *storage, zl_lease_t **lease) {
-    PyObject *noted = PyObject_GetAttr(storage, zl_names._zerolink_lease);
+    PyObject *noted = PyObject_GetAttr(storage, lease_attribute);
     if (noted && Py_TYPE(noted) == zl_lease_type)
         *lease = (zl_lease_t *)noted;
     else
@@ -133,7 +134,7 @@ static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *python_weak = NULL;
     has_met_slabs |= lease->slab != 0;
-    if (lease->slab && (PyObject_SetAttr(storage, zl_names._zerolink_lease, (PyObject *)lease) ||
+    if (lease->slab && (PyObject_SetAttr(storage, lease_attribute, (PyObject *)lease) ||
                         !(python_weak = PyWeakref_NewRef(storage, NULL))))
         return NULL;
     int64_t weak = zl_take_integer(ZL_ASK(storage, _weak_ref));
@@ -156,5 +157,6 @@ int zl_install_identities(PyObject *module) {
     static PyMethodDef functions[] = {{"lease_of", lease_of, METH_O, NULL}, {0}};
     rehash(8);
     if (!buckets) PyErr_NoMemory();
-    return !buckets || PyModule_AddFunctions(module, functions);
+    return !buckets || !(lease_attribute = PyUnicode_InternFromString("_zerolink_lease")) ||
+           PyModule_AddFunctions(module, functions);
 }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 struct zl_hooks zl_hooks;
-struct zl_names zl_names;
 
 void *zl_raise(zl_status_t status, zl_pool_t *pool) {
     PyObject *error = PyObject_CallFunction(zl_hooks.error, "iKi", status, (unsigned long long)(uintptr_t)pool, errno);
@@ -75,17 +74,22 @@ void zl_trace_end(PyObject *end, bool took_place) {
 }
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), PyObject *hooks) {
-    Py_ssize_t known = 0;
-#define BIND(name)                                                                                \
-    {                                                                                             \
-        PyObject *hook = hooks ? PyDict_GetItemString(hooks, #name) : NULL, *old = zl_hooks.name; \
-        if (hook) {                                                                               \
-            zl_hooks.name = hook == Py_None ? NULL : Py_NewRef(hook);                             \
-            Py_XDECREF(old);                                                                      \
-            known++;                                                                              \
-        }                                                                                         \
+#define ROW(name)             \
+    {                         \
+        #name, &zl_hooks.name \
     }
-    ZL_HOOKS(BIND)
+    static const struct {
+        const char *name;
+        PyObject **hook;
+    } rows[] = {ZL_HOOKS(ROW)};
+    Py_ssize_t known = 0;
+    for (size_t i = 0; hooks && i < sizeof rows / sizeof *rows; i++) {
+        PyObject *hook = PyDict_GetItemString(hooks, rows[i].name), *old = *rows[i].hook;
+        if (!hook) continue;
+        *rows[i].hook = hook == Py_None ? NULL : Py_NewRef(hook);
+        Py_XDECREF(old);
+        known++;
+    }
     if (hooks && known != PyDict_Size(hooks)) return PyErr_Format(PyExc_TypeError, "unknown hook among %R", hooks);
     Py_RETURN_NONE;
 }
@@ -105,9 +109,6 @@ static int install(PyObject *module) {
         {"bind", (PyCFunction)(void (*)(void))bind, METH_VARARGS | METH_KEYWORDS, NULL},
         {0},
     };
-#define INTERN(name) \
-    if (!(zl_names.name = PyUnicode_InternFromString(#name))) return -1;
-    ZL_NAMES(INTERN)
     return PyModule_AddFunctions(module, functions) || zl_install_leases(module) || zl_install_identities(module) ||
            zl_install_storages(module) || zl_install_tensors(module) || zl_install_channels(module) ||
            zl_install_stacking(module) || zl_install_devices(module);

@@ -4,7 +4,8 @@
 
 #include <unistd.h>
 
-static PyObject *moving; /* storage -> the thread that is copying it */
+static PyObject *moving;               /* storage -> the thread that is copying it */
+static PyObject *old_buffer_attribute; /* the name under which a moved storage keeps its old memory alive */
 
 typedef struct loan {
     dl_managed_t managed;
@@ -125,7 +126,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
     zl_tally(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
-    return keep_old_buffer ? PyObject_SetAttr(storage, zl_names._zerolink_old_buffer, donor) : 0;
+    return keep_old_buffer ? PyObject_SetAttr(storage, old_buffer_attribute, donor) : 0;
 }
 
 zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
@@ -183,6 +184,7 @@ int zl_install_storages(PyObject *module) {
         {"copy_of", copy_of, METH_O, NULL},
         {0},
     };
+    if (!(old_buffer_attribute = PyUnicode_InternFromString("_zerolink_old_buffer"))) return -1;
     return !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
            PyModule_AddFunctions(module, functions);
 }

@@ -21,7 +21,8 @@ static void expect_caught(const char *name, void *field, uint32_t flip) {
 
 static void records(void) {
     pool = new_pool(12);
-    marked_t small = new_marked(pool, 64, 1), neighbour = new_marked(pool, 64, 2), large = new_marked(pool, 20 * KIB, 3);
+    marked_t small = new_marked(pool, 64, 1), neighbour = new_marked(pool, 64, 2),
+             large = new_marked(pool, 20 * KIB, 3);
     zl_port_t port = new_queue(pool, 4);
     EXPECT_OK(put_letter(&port, 0, 0, &large, 1));
     zl_ticket_t *ticket = &pool->tickets[offer_marked(pool, small, 0).handle.ticket];

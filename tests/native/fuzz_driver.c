@@ -20,6 +20,7 @@ int main(int argc, char **argv) {
         LLVMFuzzerTestOneInput(input, size_bytes);
         free(input);
     }
-    printf("views=%" PRIu64 " claims=%" PRIu64 " opens=%" PRIu64 "\n", fuzz_tally.views, fuzz_tally.claims, fuzz_tally.opens);
+    printf("views=%" PRIu64 " claims=%" PRIu64 " opens=%" PRIu64 "\n", fuzz_tally.views, fuzz_tally.claims,
+           fuzz_tally.opens);
     return 0;
 }

@@ -208,7 +208,10 @@ static void damaged_header(input_t *input) {
                 file_bytes == zl_file_bytes(header.space_order);
     zl_pool_t *opened;
     zl_status_t status = zl_open(fd, &opened);
-    EXPECT_EQUAL(status, !is_pool ? ZL_DAMAGED : header.version != ZL_LAYOUT_VERSION ? ZL_VERSION : fits ? ZL_OK : ZL_DAMAGED);
+    EXPECT_EQUAL(status, !is_pool                              ? ZL_DAMAGED
+                         : header.version != ZL_LAYOUT_VERSION ? ZL_VERSION
+                         : fits                                ? ZL_OK
+                                                               : ZL_DAMAGED);
     if (!status) {
         EXPECT_EQUAL(zl_id(opened), header.id);
         zl_unuse_pool(opened);

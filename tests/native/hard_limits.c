@@ -231,9 +231,8 @@ static void journal(void) {
 
 int main(int argc, char **argv) {
     static const test_case_t cases[] = {
-        {"blocks", block_table}, {"tickets", ticket_table}, {"space", space},
-        {"bytes", byte_limit},   {"pools", pool_table},     {"members", member_table},
-        {"journal", journal},    {"fork", fork_with_member_table_full},
+        {"blocks", block_table}, {"tickets", ticket_table}, {"space", space},     {"bytes", byte_limit},
+        {"pools", pool_table},   {"members", member_table}, {"journal", journal}, {"fork", fork_with_member_table_full},
     };
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -192,7 +192,8 @@ bool get_letter(zl_port_t *port, letter_t *letter) {
     memcpy(letter, zl_address(port->pool, mail.message), sizeof *letter);
     EXPECT_EQUAL(zl_size_bytes(port->pool, mail.message), sizeof *letter);
     EXPECT(letter->count <= LETTER_PARCELS && letter->count == mail.count);
-    for (size_t i = 0; i < letter->count; i++) zl_release(port->pool, claim_marked(port->pool, &letter->parcels[i]).block);
+    for (size_t i = 0; i < letter->count; i++)
+        zl_release(port->pool, claim_marked(port->pool, &letter->parcels[i]).block);
     zl_drop_mail(port->pool, &mail);
     return true;
 }

@@ -47,12 +47,12 @@ uint64_t kernel_bytes(zl_pool_t *pool); /* of the data area, by the kernel's own
 /* Fails unless the pool is empty once the dead are swept, down to the kernel's last page. Then closes it. */
 void expect_everything_back(zl_pool_t *pool);
 
-#define CHANGE_SETTING(pool, field, value)  \
-    do {                                    \
-        zl_settings_t settings_;            \
-        zl_get_settings(pool, &settings_);  \
-        settings_.field = (value);          \
-        zl_set_settings(pool, &settings_);  \
+#define CHANGE_SETTING(pool, field, value) \
+    do {                                   \
+        zl_settings_t settings_;           \
+        zl_get_settings(pool, &settings_); \
+        settings_.field = (value);         \
+        zl_set_settings(pool, &settings_); \
     } while (0)
 
 /* A block in which every byte follows from the seed. */

@@ -98,7 +98,8 @@ static void claim_blocks(void) {
 }
 
 static void retire_blocks(void) {
-    for (notes->done = 0; notes->done < COUNT(blocks); notes->done++) zl_retire(pool, &notes->parcels[notes->done].handle);
+    for (notes->done = 0; notes->done < COUNT(blocks); notes->done++)
+        zl_retire(pool, &notes->parcels[notes->done].handle);
 }
 
 /* The tickets that the victim used are gone, those that it never came to are whole, and the one between is either. */
@@ -124,7 +125,8 @@ static void fill_scope(void) {
 static void clear_scope(void) { zl_clear_scope(pool, scope); }
 
 static void judge_all_expired(void) {
-    for (size_t i = 0; i < COUNT(blocks); i++) EXPECT_EQUAL(zl_claim(pool, &notes->parcels[i].handle, ZL_DATA), ZL_EXPIRED);
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        EXPECT_EQUAL(zl_claim(pool, &notes->parcels[i].handle, ZL_DATA), ZL_EXPIRED);
 }
 
 /* The first takes the run that the release has left whole, and the second, of another length, merges it. */
@@ -391,7 +393,8 @@ static void run_trial(const scenario_t *scenario, unsigned steps, unsigned repai
     pid_t repairer = repair_steps ? start_repairer(repair_steps, repair) : 0;
     open_gate(start);
     was_killed(victim);
-    snprintf(failure_context, sizeof failure_context, "(step %u, \"%s\"; repair step %u)", steps, notes->step, repair_steps);
+    snprintf(failure_context, sizeof failure_context, "(step %u, \"%s\"; repair step %u)", steps, notes->step,
+             repair_steps);
     if (repairer) {
         open_gate(repair);
         was_killed(repairer);

@@ -70,7 +70,8 @@ static void retain(worker_t *worker) {
 
 static void offer(worker_t *worker) {
     parcel_t parcel = offer_marked(pool, *full_slot(worker), 0);
-    if (!random_below(&worker->random, 4) || write(channel[1], &parcel, sizeof parcel) < 0) zl_retire(pool, &parcel.handle);
+    if (!random_below(&worker->random, 4) || write(channel[1], &parcel, sizeof parcel) < 0)
+        zl_retire(pool, &parcel.handle);
 }
 
 static void claim(worker_t *worker) {
@@ -143,7 +144,7 @@ static void *work(void *argument) {
     static const struct {
         unsigned per_thousand;
         void (*run)(worker_t *);
-    } mix[] = {{200, allocate}, {200, release}, {40, retain},       {120, offer},    {130, claim},
+    } mix[] = {{200, allocate}, {200, release}, {40, retain},       {120, offer},   {130, claim},
                {150, put},      {150, get},     {2, fork_and_drop}, {8, keep_house}};
     worker_t *worker = argument;
     for (uint64_t done = 0; done < operations || totals->killing; done++, totals->operations++) {
@@ -206,7 +207,8 @@ int main(int argc, char **argv) {
     /* What is still unread has outlived its sender. */
     zl_sweep(pool, 1);
     for (letter_t letter; get_letter(&port, &letter);) totals->got++;
-    for (parcel_t parcel; read(channel[0], &parcel, sizeof parcel) > 0;) zl_release(pool, claim_marked(pool, &parcel).block);
+    for (parcel_t parcel; read(channel[0], &parcel, sizeof parcel) > 0;)
+        zl_release(pool, claim_marked(pool, &parcel).block);
     /* Each killed thread may have put or got one letter without counting it. */
     EXPECT(totals->put > 0 && (uint64_t)llabs((long long)(totals->put - totals->got)) <= kills * THREADS);
     printf("operations=%" PRIu64 " letters=%" PRIu64 " repairs=%" PRIu64 "\n", (uint64_t)totals->operations,

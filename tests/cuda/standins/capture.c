@@ -62,8 +62,8 @@ int cuStreamBeginCapture(stream_t *stream, int mode) {
     REQUIRE(stream >= streams + DEVICE_COUNT, CAPTURE_UNSUPPORTED);
     REQUIRE(!stream->capture, ILLEGAL_STATE);
     stream->capture = malloc(sizeof *stream->capture);
-    *stream->capture = (graph_t){.id = ++last_id, .mode = mode, .references = 1, .thread = pthread_self(),
-                                 .origin = stream};
+    *stream->capture =
+        (graph_t){.id = ++last_id, .mode = mode, .references = 1, .thread = pthread_self(), .origin = stream};
     return OK;
 }
 

@@ -7,7 +7,9 @@
 
 #define MAX_CONTEXT_DEPTH 32
 
-typedef struct { int board, retained; } device_t; /* its address is the primary context */
+typedef struct {
+    int board, retained;
+} device_t; /* its address is the primary context */
 
 static device_t devices[DEVICE_COUNT];
 static int visible_count;
@@ -71,7 +73,9 @@ int cuInit(unsigned flags) {
     return initialised ? OK : NO_DEVICE;
 }
 
-#define ENTER_DEVICE(device) ENTER(NEEDS_INIT); REQUIRE(valid_device(device), INVALID_DEVICE)
+#define ENTER_DEVICE(device) \
+    ENTER(NEEDS_INIT);       \
+    REQUIRE(valid_device(device), INVALID_DEVICE)
 
 int cuDriverGetVersion(int *version) {
     ENTER(NEEDS_NOTHING);
@@ -115,9 +119,14 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     switch (attribute) {
     case CAPABILITY_MAJOR: *value = 9; return OK;
     case CAPABILITY_MINOR: *value = 0; return OK;
-    case UNIFIED_ADDRESSING: case HOST_POINTER_IS_DEVICE_POINTER: *value = 1; return OK;
-    case HAS_HOST_REGISTER: case HAS_VMM: case HAS_POSIX_FD: case HAS_READ_ONLY_REGISTER:
-    case HAS_STREAM_MEMORY_OPS: case HAS_IPC_EVENTS: *value = supports(attribute); return OK;
+    case UNIFIED_ADDRESSING:
+    case HOST_POINTER_IS_DEVICE_POINTER: *value = 1; return OK;
+    case HAS_HOST_REGISTER:
+    case HAS_VMM:
+    case HAS_POSIX_FD:
+    case HAS_READ_ONLY_REGISTER:
+    case HAS_STREAM_MEMORY_OPS:
+    case HAS_IPC_EVENTS: *value = supports(attribute); return OK;
     default: return INVALID_VALUE;
     }
 }

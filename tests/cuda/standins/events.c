@@ -9,7 +9,9 @@
 enum { DISABLE_TIMING = 2, INTERPROCESS = 4 };
 #define SHARED_SLOTS ((size_t)1 << 20)
 
-typedef struct { uint64_t recorded, completed; } slot_t;
+typedef struct {
+    uint64_t recorded, completed;
+} slot_t;
 struct event {
     struct event *next;
     int device;
@@ -53,7 +55,9 @@ static graph_t *capture_of(const event_t *event) {
     return graph && capture_id(graph) == event->capture_id ? graph : NULL;
 }
 
-#define ENTER_EVENT(event) ENTER(NEEDS_CONTEXT); REQUIRE(*event_link(event), INVALID_HANDLE)
+#define ENTER_EVENT(event) \
+    ENTER(NEEDS_CONTEXT);  \
+    REQUIRE(*event_link(event), INVALID_HANDLE)
 
 int cuEventCreate(event_t **event, unsigned flags) {
     slot_t *slot = NULL;
@@ -85,7 +89,9 @@ int cuEventRecord(event_t *event, stream_t *stream) {
     if (!stream->capture) {
         work_t mark = {.action = WAIT_STREAM, .other = stream}; /* takes a place in the queue and does nothing */
         if (event->slot)
-            mark = (work_t){.action = WRITE_VALUE, .target = &event->slot->completed, .size_bytes = 8,
+            mark = (work_t){.action = WRITE_VALUE,
+                            .target = &event->slot->completed,
+                            .size_bytes = 8,
                             .value = __atomic_add_fetch(&event->slot->recorded, 1, __ATOMIC_ACQ_REL)};
         TRY(stream_submit(stream, mark));
     }
@@ -146,7 +152,9 @@ int cuStreamWaitEvent(stream_t *stream, event_t *event, unsigned flags) {
     if (!event->stream && !event->slot) return OK;
     if (stream->capture) return capture_invalidate(stream->capture, CAPTURE_ISOLATION);
     if (event->slot)
-        return stream_submit(stream, (work_t){.action = WAIT_VALUE, .target = &event->slot->completed, .size_bytes = 8,
+        return stream_submit(stream, (work_t){.action = WAIT_VALUE,
+                                              .target = &event->slot->completed,
+                                              .size_bytes = 8,
                                               .value = load(&event->slot->recorded)});
     return stream_submit(stream, (work_t){.action = WAIT_STREAM, .other = event->stream, .value = event->position});
 }

@@ -9,11 +9,29 @@
 #include "standin.h"
 
 enum { TYPE_PINNED = 1, LOCATION_DEVICE = 1, HANDLE_POSIX_FD = 1, REGISTER_READ_ONLY = 8 };
-typedef struct { int type, id; } location_t;
-typedef struct { int type, handle_types; location_t location; void *win32; unsigned char flags[8]; } properties_t;
-typedef struct { location_t location; int flags; } access_t;
-typedef struct handle { struct handle *next; uint64_t id; int fd; extent_t extent; } handle_t;
-typedef struct { int pid, fd; extent_t extent; } exported_t;
+typedef struct {
+    int type, id;
+} location_t;
+typedef struct {
+    int type, handle_types;
+    location_t location;
+    void *win32;
+    unsigned char flags[8];
+} properties_t;
+typedef struct {
+    location_t location;
+    int flags;
+} access_t;
+typedef struct handle {
+    struct handle *next;
+    uint64_t id;
+    int fd;
+    extent_t extent;
+} handle_t;
+typedef struct {
+    int pid, fd;
+    extent_t extent;
+} exported_t;
 _Static_assert(sizeof(exported_t) <= sizeof(ipc_handle_t), "must fit CUipcMemHandle");
 
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
@@ -102,8 +120,8 @@ static int check_properties(const properties_t *properties) {
 static bool granular(size_t size_bytes) { return size_bytes && size_bytes % GRANULARITY_BYTES == 0; }
 
 static char *reserve_aligned(size_t size_bytes, size_t alignment) {
-    char *raw = size_bytes < SIZE_MAX - alignment ? mmap(NULL, size_bytes + alignment, PROT_NONE, UNBACKED, -1, 0)
-                                                  : MAP_FAILED;
+    char *raw =
+        size_bytes < SIZE_MAX - alignment ? mmap(NULL, size_bytes + alignment, PROT_NONE, UNBACKED, -1, 0) : MAP_FAILED;
     if (raw == MAP_FAILED) return NULL;
     size_t lead = -(uintptr_t)raw & (alignment - 1);
     if (lead) munmap(raw, lead);
@@ -170,7 +188,8 @@ int cuMemGetAllocationPropertiesFromHandle(properties_t *properties, uint64_t id
     ENTER(NEEDS_CONTEXT);
     handle_t *handle = *handle_link(id);
     REQUIRE(handle, INVALID_VALUE);
-    *properties = (properties_t){.type = TYPE_PINNED, .handle_types = handle->extent.exportable,
+    *properties = (properties_t){.type = TYPE_PINNED,
+                                 .handle_types = handle->extent.exportable,
                                  .location = {LOCATION_DEVICE, ordinal_of(handle->extent.board)}};
     return OK;
 }
@@ -258,8 +277,10 @@ static int map_plainly(kind_t kind, int fd, void **address) {
     if (!status && ordinal_of(extent.board) < 0) status = INVALID_DEVICE;
     if (!status && !(*address = reserve_aligned(extent.size_bytes, GRANULARITY_BYTES))) status = OUT_OF_MEMORY;
     if (!status) status = map_extent(*address, fd, extent, PROT_READ | PROT_WRITE);
-    if (status) close(fd);
-    else region_add(kind, *address, extent.size_bytes, ordinal_of(extent.board), READ_WRITE)->fd = fd;
+    if (status)
+        close(fd);
+    else
+        region_add(kind, *address, extent.size_bytes, ordinal_of(extent.board), READ_WRITE)->fd = fd;
     return status;
 }
 

@@ -6,8 +6,14 @@
 
 #include "standin.h"
 
-typedef struct { int type, device; void *device_pointer, *host_pointer; long reserved[8]; } pointer_attributes_t;
-typedef struct { unsigned x, y, z; } dim3_t;
+typedef struct {
+    int type, device;
+    void *device_pointer, *host_pointer;
+    long reserved[8];
+} pointer_attributes_t;
+typedef struct {
+    unsigned x, y, z;
+} dim3_t;
 
 /* The fields that torch reads, at their places in CUDA 13's cudaDeviceProp. */
 typedef struct {
@@ -18,7 +24,8 @@ typedef struct {
     int major, minor, unread5[4], multiprocessors, unread6[54], threads_per_multiprocessor, unread7[100];
 } properties_t;
 _Static_assert(sizeof(properties_t) == 1008 && offsetof(properties_t, major) == 360 &&
-               offsetof(properties_t, threads_per_multiprocessor) == 604, "not the layout of CUDA 13");
+                   offsetof(properties_t, threads_per_multiprocessor) == 604,
+               "not the layout of CUDA 13");
 
 static _Thread_local int last_error;
 
@@ -48,11 +55,11 @@ static int prepare(needs_t needs) {
 }
 
 /* Defines a call that is counted, takes injected errors, initialises what it needs, and remembers its failure. */
-#define CALL(name, needs, parameters, expression) \
-    int name parameters { \
+#define CALL(name, needs, parameters, expression)                                           \
+    int name parameters {                                                                   \
         int status __attribute__((cleanup(gate_leave))) = gate_enter(#name, NEEDS_NOTHING); \
-        if (!status) status = prepare(NEEDS_##needs); \
-        return remember(status ? status : (expression)); \
+        if (!status) status = prepare(NEEDS_##needs);                                       \
+        return remember(status ? status : (expression));                                    \
     }
 
 int cudaPeekAtLastError(void) { return last_error; }
@@ -64,9 +71,14 @@ int cudaGetLastError(void) {
 }
 
 static int get_properties(properties_t *properties, int device) {
-    *properties = (properties_t){.total_bytes = total_bytes(), .warp_size = 32, .threads_per_block = 1024,
-                                 .block_limits = {1024, 1024, 64}, .grid_limits = {INT32_MAX, 65535, 65535},
-                                 .major = 9, .multiprocessors = 1, .threads_per_multiprocessor = 2048};
+    *properties = (properties_t){.total_bytes = total_bytes(),
+                                 .warp_size = 32,
+                                 .threads_per_block = 1024,
+                                 .block_limits = {1024, 1024, 64},
+                                 .grid_limits = {INT32_MAX, 65535, 65535},
+                                 .major = 9,
+                                 .multiprocessors = 1,
+                                 .threads_per_multiprocessor = 2048};
     TRY(cuDeviceGetName(properties->name, sizeof properties->name, device));
     return cuDeviceGetUuid(properties->uuid, device);
 }
@@ -89,9 +101,12 @@ CALL(cudaDeviceSynchronize, CONTEXT, (void), cuCtxSynchronize())
 static int get_pointer_attributes(pointer_attributes_t *attributes, void *address) {
     enum { UNREGISTERED, HOST, DEVICE };
     region_t *region = region_at(address, ON_DEVICE | PINNED);
-    if (!region) *attributes = (pointer_attributes_t){UNREGISTERED, -2, NULL, address, {0}};
-    else if (region->kind & PINNED) *attributes = (pointer_attributes_t){HOST, region->device, address, address, {0}};
-    else *attributes = (pointer_attributes_t){DEVICE, region->device, address, NULL, {0}};
+    if (!region)
+        *attributes = (pointer_attributes_t){UNREGISTERED, -2, NULL, address, {0}};
+    else if (region->kind & PINNED)
+        *attributes = (pointer_attributes_t){HOST, region->device, address, address, {0}};
+    else
+        *attributes = (pointer_attributes_t){DEVICE, region->device, address, NULL, {0}};
     return OK;
 }
 

@@ -39,23 +39,38 @@ enum {
     CAPTURED_EVENT = 907,
 };
 
-enum { HAS_HOST_REGISTER = 99, HAS_VMM = 102, HAS_POSIX_FD = 103, HAS_READ_ONLY_REGISTER = 113,
-       HAS_STREAM_MEMORY_OPS = 122, HAS_IPC_EVENTS = 125 };
+enum {
+    HAS_HOST_REGISTER = 99,
+    HAS_VMM = 102,
+    HAS_POSIX_FD = 103,
+    HAS_READ_ONLY_REGISTER = 113,
+    HAS_STREAM_MEMORY_OPS = 122,
+    HAS_IPC_EVENTS = 125
+};
 
-typedef struct { unsigned char bytes[64]; } ipc_handle_t;
+typedef struct {
+    unsigned char bytes[64];
+} ipc_handle_t;
 typedef struct stream stream_t;
 typedef struct event event_t;
 typedef struct graph graph_t;
 
-#define TRY(call) do { int failure_ = (call); if (failure_) return failure_; } while (0)
-#define REQUIRE(condition, code) do { if (!(condition)) return (code); } while (0)
+#define TRY(call)                      \
+    do {                               \
+        int failure_ = (call);         \
+        if (failure_) return failure_; \
+    } while (0)
+#define REQUIRE(condition, code)         \
+    do {                                 \
+        if (!(condition)) return (code); \
+    } while (0)
 
 /* gate.c */
 typedef enum { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT } needs_t;
 int gate_enter(const char *call, needs_t needs); /* takes the lock whatever it returns */
 void gate_leave(int *unused);
 void gate_pause(void); /* lets other threads in for a moment */
-#define ENTER_AS(call, needs) \
+#define ENTER_AS(call, needs)                                                    \
     int entered_ __attribute__((cleanup(gate_leave))) = gate_enter(call, needs); \
     if (entered_) return entered_
 #define ENTER(needs) ENTER_AS(__func__, needs)
@@ -83,7 +98,11 @@ int cuCtxGetCurrent(void **context);
 int cuCtxSetCurrent(void *context);
 
 /* physical.c */
-typedef struct { int board; bool exportable; size_t offset, size_bytes; } extent_t;
+typedef struct {
+    int board;
+    bool exportable;
+    size_t offset, size_bytes;
+} extent_t;
 int machine_open(const char *name);
 int physical_allocate(int board, size_t size_bytes, bool exportable, int *fd);
 int physical_describe(int fd, extent_t *extent);
@@ -124,10 +143,10 @@ typedef struct work {
     void *target;
     const void *source;
     size_t size_bytes;
-    uint64_t value;    /* the byte, the word, or the position in `other` */
-    unsigned compare;  /* CUstreamWaitValue_flags */
+    uint64_t value;   /* the byte, the word, or the position in `other` */
+    unsigned compare; /* CUstreamWaitValue_flags */
     stream_t *other;
-    bool staged;       /* `source` is a private copy of pageable memory */
+    bool staged;                     /* `source` is a private copy of pageable memory */
     bool target_known, source_known; /* the driver knew the address when the work was queued */
 } work_t;
 /* Invariant: submitted - completed is the length of the queue. */

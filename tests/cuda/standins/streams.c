@@ -59,8 +59,10 @@ static bool perform(const work_t *work, bool forced) {
     case COPY: memmove(work->target, work->source, work->size_bytes); break;
     case FILL: memset(work->target, (int)work->value, work->size_bytes); break;
     case WRITE_VALUE:
-        if (work->size_bytes == 8) __atomic_store_n((uint64_t *)work->target, work->value, __ATOMIC_RELEASE);
-        else __atomic_store_n((uint32_t *)work->target, (uint32_t)work->value, __ATOMIC_RELEASE);
+        if (work->size_bytes == 8)
+            __atomic_store_n((uint64_t *)work->target, work->value, __ATOMIC_RELEASE);
+        else
+            __atomic_store_n((uint32_t *)work->target, (uint32_t)work->value, __ATOMIC_RELEASE);
         break;
     case WAIT_VALUE:
         if (forced) force_writers(work);
@@ -218,8 +220,10 @@ void streams_release(void) {
 /* The controls take a stream and, to tell default streams apart, a device. Device -1 means every stream. */
 static int select_stream(stream_t **stream, int device) {
     REQUIRE(device < DEVICE_COUNT, INVALID_DEVICE);
-    if (device < 0) *stream = NULL;
-    else if ((uintptr_t)*stream <= LEGACY_STREAM) *stream = &streams[device];
+    if (device < 0)
+        *stream = NULL;
+    else if ((uintptr_t)*stream <= LEGACY_STREAM)
+        *stream = &streams[device];
     return *stream ? stream_resolve(stream) : OK;
 }
 

@@ -11,8 +11,12 @@ static int copy(void *target, const void *source, size_t size_bytes, stream_t *s
     TRY(stream_resolve(&stream));
     if (!size_bytes) return OK;
     int device = between_peers ? OWNING_DEVICE : stream->device;
-    work_t work = {.action = COPY, .target = target, .source = source, .size_bytes = size_bytes,
-                   .target_known = known(target), .source_known = known(source)};
+    work_t work = {.action = COPY,
+                   .target = target,
+                   .source = source,
+                   .size_bytes = size_bytes,
+                   .target_known = known(target),
+                   .source_known = known(source)};
     REQUIRE(target && (!work.target_known || reachable(target, size_bytes, device, READ_WRITE)), INVALID_VALUE);
     REQUIRE(source && (!work.source_known || reachable(source, size_bytes, device, READ)), INVALID_VALUE);
     if (stream->capture) return stream_submit(stream, work);
@@ -72,8 +76,8 @@ static int submit_on_target(stream_t *stream, work_t work) {
 
 int cuMemsetD8Async(void *target, unsigned char byte, size_t size_bytes, stream_t *stream) {
     ENTER(NEEDS_CONTEXT);
-    return submit_on_target(
-        stream, (work_t){.action = FILL, .target = target, .size_bytes = size_bytes, .value = byte});
+    return submit_on_target(stream,
+                            (work_t){.action = FILL, .target = target, .size_bytes = size_bytes, .value = byte});
 }
 
 static int on_word(action_t action, stream_t *stream, void *word, size_t size_bytes, uint64_t value, unsigned flags) {
