@@ -44,7 +44,7 @@ zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     glimpse->member = 0;
     glimpse->forking = false;
     pthread_mutex_init(&header->mutex, NULL);
-    header->dying = 0; /* or taking the lock would start to free them */
+    header->to_free = 0; /* or taking the lock would start to free them */
     header->members_end = members_end;
     header->blocks_end = (uint32_t)zl_min(header->blocks_end, pool->max_blocks);
     header->tickets_end = (uint32_t)zl_min(header->tickets_end, pool->max_tickets);
@@ -114,10 +114,10 @@ static bool scan_blocks(walk_t *walk) {
     zl_census_t *census = walk->census;
     for (uint32_t index = ZL_ROOT + 1, room = 0; index < walk->pool->header->blocks_end; index++) {
         zl_block_t block = block_at(walk, index);
-        if (block.kind == ZL_SLAB && block.service == ZL_IN_SERVICE) count_slab(walk, index, &block);
+        if (block.kind == ZL_SLAB && block.state == ZL_IN_SERVICE) count_slab(walk, index, &block);
         if (block.kind != ZL_QUEUE && !(block.kind == ZL_SCOPE && block.first)) continue;
         zl_backlog_row_t row = {.block = index, .generation = block.generation};
-        row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.service == ZL_IN_SERVICE ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
+        row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.state == ZL_IN_SERVICE ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
         if (block.kind == ZL_QUEUE && !read_queue(walk, &block, &row)) continue;
         if (census->backlog_count == room) {
             zl_backlog_row_t *rows = realloc(census->backlogs, (room = 2 * room + 16) * sizeof row);
@@ -156,13 +156,13 @@ static void count_holds(const walk_t *walk, zl_member_row_t *row) {
 
 static void count_members(const walk_t *walk) {
     int fd = zl_descriptor(walk->pool);
-    for (uint32_t slot = 0; slot < walk->pool->header->members_end; slot++) {
-        const zl_member_t *member = &walk->pool->members[slot];
-        if (slot && !member->taken) continue;
-        zl_member_row_t row = {.pid = member->pid, .slot = slot, .alive = slot && !zl_is_dead(fd, slot)};
+    for (uint32_t index = 0; index < walk->pool->header->members_end; index++) {
+        const zl_member_t *member = &walk->pool->members[index];
+        if (index && !member->taken) continue;
+        zl_member_row_t row = {.pid = member->pid, .slot = index, .alive = index && !zl_is_dead(fd, index)};
         for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) row.counters[counter] = member->counters[counter];
         count_holds(walk, &row);
-        if (slot || row.held_blocks || row.gpu_bytes) walk->census->members[walk->census->member_count++] = row;
+        if (index || row.held_blocks || row.gpu_bytes) walk->census->members[walk->census->member_count++] = row;
         zl_backlog_row_t *outbox = backlog_of(walk, ticket_at(walk, member->outbox_ticket).block);
         if (!outbox || outbox->kind != ZL_IN_SCOPE) continue;
         outbox->kind = row.alive ? ZL_IN_OUTBOX : ZL_IN_ORPHANED_OUTBOX;

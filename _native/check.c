@@ -22,14 +22,14 @@ static const char *check_holds(const zl_pool_t *pool, tally_t *tally) {
             for (uint64_t bits = zl_holds(pool, index)[word]; bits; bits &= bits - 1) {
                 uint32_t block = word * 64 + zl_lowest_bit(bits);
                 REQUIRE((index == 0 || member->taken) && block && block < pool->header->blocks_end);
-                REQUIRE(index != pool->member || !index || pool->references[block] > 0);
+                REQUIRE(index != pool->member || !index || pool->leases[block] > 0);
                 tally->references[block]++;
             }
         }
     }
     for (uint32_t block = 1; block < pool->header->blocks_end; block++) {
         uint64_t kept = zl_holds(pool, pool->member)[block / 64] | zl_holds(pool, 0)[block / 64];
-        REQUIRE(!pool->references[block] || kept & zl_bit(block));
+        REQUIRE(!pool->leases[block] || kept & zl_bit(block));
     }
     return NULL;
 }
@@ -145,7 +145,7 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
     }
     for (uint32_t index = header->free_blocks; index; index = pool->blocks[index].next)
         REQUIRE(index < header->blocks_end && unused-- > 0 && !pool->blocks[index].references);
-    REQUIRE(unused == 0 && !header->dying && tally->used_runs == 0 && tally->used_slots == 0);
+    REQUIRE(unused == 0 && !header->to_free && tally->used_runs == 0 && tally->used_slots == 0);
     REQUIRE(live_bytes == header->heap.live_bytes && live_blocks == header->heap.live_blocks);
     return NULL;
 }

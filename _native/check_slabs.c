@@ -45,7 +45,7 @@ static const char *check_device(const zl_pool_t *pool, uint32_t index, extent_t 
     for (uint32_t ticket = device->scope ? pool->blocks[device->scope].first : 0; ticket;
          ticket = pool->tickets[ticket].next) {
         uint32_t slab = pool->tickets[ticket].block;
-        REQUIRE(pool->blocks[slab].kind == ZL_SLAB && pool->blocks[slab].service == ZL_IN_SERVICE);
+        REQUIRE(pool->blocks[slab].kind == ZL_SLAB && pool->blocks[slab].state == ZL_IN_SERVICE);
         REQUIRE(zl_slab_at(pool, slab)->device == index);
         const char *fault = check_slab(pool, slab, extents, &sum);
         if (fault) return fault;
@@ -59,7 +59,7 @@ const char *zl_check_slabs(const zl_pool_t *pool) {
     for (const zl_block_t *block = pool->blocks + 1; block < pool->blocks + pool->header->blocks_end; block++) {
         if (!block->references || !block->slab) continue;
         REQUIRE(block->slab < pool->header->blocks_end && pool->blocks[block->slab].references);
-        REQUIRE(pool->blocks[block->slab].service == ZL_IN_SERVICE);
+        REQUIRE(pool->blocks[block->slab].state == ZL_IN_SERVICE);
     }
     extent_t *extents = malloc(pool->header->blocks_end * sizeof *extents);
     const char *fault = extents ? NULL : "no memory for the check";

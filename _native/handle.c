@@ -20,8 +20,8 @@ static uint64_t mix(uint64_t state, const char *bytes, size_t size_bytes) {
     return state;
 }
 
-static uint64_t check_of(const zl_handle_t *handle, const void *extra) {
-    return mix(mix(ZL_MAGIC, (const char *)handle, offsetof(zl_handle_t, check)), extra, handle->extra_bytes);
+static uint64_t checksum_of(const zl_handle_t *handle, const void *extra) {
+    return mix(mix(ZL_MAGIC, (const char *)handle, offsetof(zl_handle_t, checksum)), extra, handle->extra_bytes);
 }
 
 void zl_handle_write(const zl_handle_t *handle, const void *extra, uint32_t extra_bytes, void *out) {
@@ -29,7 +29,7 @@ void zl_handle_write(const zl_handle_t *handle, const void *extra, uint32_t extr
     sealed.magic = HANDLE_MAGIC;
     sealed.version = ZL_LAYOUT_VERSION;
     sealed.extra_bytes = extra_bytes;
-    sealed.check = check_of(&sealed, extra);
+    sealed.checksum = checksum_of(&sealed, extra);
     memcpy(out, &sealed, sizeof sealed);
     if (extra_bytes) memcpy((char *)out + sizeof sealed, extra, extra_bytes);
 }
@@ -40,7 +40,7 @@ zl_status_t zl_handle_read(const void *bytes, size_t size_bytes, zl_handle_t *ha
     if (handle->magic != HANDLE_MAGIC) return ZL_DAMAGED;
     if (handle->version != ZL_LAYOUT_VERSION) return ZL_VERSION;
     if (size_bytes < sizeof *handle || handle->extra_bytes != size_bytes - sizeof *handle) return ZL_DAMAGED;
-    return handle->check == check_of(handle, (const char *)bytes + sizeof *handle) ? ZL_OK : ZL_DAMAGED;
+    return handle->checksum == checksum_of(handle, (const char *)bytes + sizeof *handle) ? ZL_OK : ZL_DAMAGED;
 }
 
 size_t zl_view_bytes(const zl_view_t *view) { return VIEW_HEAD_BYTES + 2 * view->ndim * sizeof(int64_t); }

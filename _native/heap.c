@@ -1,7 +1,7 @@
 /* Placing blocks: small ones in the slots of a span, the rest in runs of their own. */
 #include "journal.h"
 
-enum { SPAN_BYTES = 65536, WARM_CANDIDATES = 4 };
+enum { SPAN_BYTES = 65536, RESIDENT_CANDIDATES = 4 };
 
 /* 64 to 512 bytes in steps of 64, then four classes to each doubling. */
 uint32_t zl_class_bytes(unsigned size_class) {
@@ -49,8 +49,8 @@ static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_
     if (!pool->resident) return choose_run_in_slab(pool, heap, orders, pages); /* a slab is warm all over */
     for (uint32_t left = orders; left; left &= left - 1) {
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
-        for (int tried = 0; run != ZL_NO_PAGE && tried < WARM_CANDIDATES; tried++, run = pool->pages[run].next)
-            if (zl_is_warm(pool, run, pages)) return run;
+        for (int tried = 0; run != ZL_NO_PAGE && tried < RESIDENT_CANDIDATES; tried++, run = pool->pages[run].next)
+            if (zl_is_resident(pool, run, pages)) return run;
     }
     return heap->free_runs[zl_lowest_bit(orders)];
 }

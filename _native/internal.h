@@ -38,7 +38,8 @@ struct zl_pool {
     zl_ticket_t *tickets;
     zl_page_t *pages;
     uint64_t *resident;
-    _Atomic bool *put_off; /* for each slab, a hint that needs no lock: it has small pages, and should be collapsed */
+    _Atomic bool
+        *collapse_later; /* for each slab, a hint that needs no lock: it has small pages, and should be collapsed */
     char *data;
     uint64_t file_bytes;
     uint32_t space_pages, max_blocks, max_tickets;
@@ -46,16 +47,16 @@ struct zl_pool {
 
     /* This process's references to each block. Its hold bit is set while the count is above 0, and the count moves
      * between 0 and 1 only under the lock. */
-    _Atomic uint32_t *references;
+    _Atomic uint32_t *leases;
     uint32_t held_blocks;
     zl_journal_t *journal;
     _Atomic uint32_t member; /* 0 until this process first needs to hold something */
     void *lifeline;          /* the mapping that keeps the member's file lock */
     _Atomic int fd;
     ino_t inode;
-    dev_t device;
+    dev_t file_system;
     pid_t pid;
-    unsigned slot; /* in the registry */
+    unsigned registry_index;
     _Atomic uint64_t uses, next_sweep_ns, next_collapse_ns;
 
     bool forking; /* the holds have been copied for a child, and must not change until it exists */
@@ -144,7 +145,7 @@ typedef struct zl_range {
     uint32_t first, pages;
 } zl_range_t;
 uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages);
-bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
+bool zl_is_resident(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages);
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range); /* without the lock */
@@ -169,13 +170,13 @@ uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes);    
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */
 void zl_end_ticket(zl_pool_t *pool, uint32_t ticket);
 void zl_unreference(zl_pool_t *pool, uint32_t block);
-void zl_bury(zl_pool_t *pool); /* frees the dying blocks; commits */
+void zl_finish_freeing(zl_pool_t *pool); /* frees the dying blocks; commits */
 
 /* leases.c. Each change to this process's holds commits, since its private counts cannot be rolled back. */
 /* zl_alloc() under the lock. A failure rolls back. Without `to_warm` it takes only warm pages. */
-zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm);
-void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end);
-void zl_unhold(zl_pool_t *pool, uint32_t block);
+zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm);
+void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end);
+void zl_drop_lease(zl_pool_t *pool, uint32_t block);
 void zl_unlock_and_trim(zl_pool_t *pool);
 
 #endif

@@ -68,12 +68,12 @@ void zl_lock(zl_pool_t *pool) {
     header->writer = member;
     pool->journal = &pool->members[member].journal;
     ZL_STEP("locked");
-    if (header->dying) zl_bury(pool); /* a dead owner's unfinished work */
+    if (header->to_free) zl_finish_freeing(pool); /* a dead owner's unfinished work */
 }
 
 void zl_unlock(zl_pool_t *pool) {
     zl_commit(pool);
-    if (pool->header->dying) zl_bury(pool);
+    if (pool->header->to_free) zl_finish_freeing(pool);
     pthread_mutex_unlock(&pool->header->mutex);
     ZL_STEP("unlocked");
 }

@@ -17,7 +17,8 @@
 #define ZL_NO_PAGE UINT32_MAX
 
 enum {
-    ZL_SLAB_PAGES = 512, /* pages are warmed a slab at a time, which is one huge page */
+    ZL_HUGE_PAGE_PAGES = 512,
+    ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES,
     ZL_MIN_SPACE_ORDER = 10,
     ZL_MAX_BLOCKS = 1 << 24,
     ZL_ORDERS = 31,
@@ -61,7 +62,7 @@ typedef struct zl_block {
     uint32_t first, last; /* the tickets that this block owns */
     uint32_t next;        /* on the free or the dying list */
     uint32_t slab;        /* the ZL_SLAB block whose heap `run` belongs to, or 0 for the pool's own */
-    uint32_t service;     /* of a ZL_SLAB block; for reports, also of a snapshot's scope */
+    uint32_t state;       /* of a ZL_SLAB block; for reports, also of a snapshot's scope */
 } zl_block_t;
 
 /* The bytes of a ZL_SLAB block. Its heap counts in units of 2^shift bytes, so one size of record serves every slab.
@@ -127,7 +128,7 @@ typedef struct zl_header {
 
     _Alignas(64) pthread_mutex_t mutex;
     uint32_t writer; /* whose journal the mutex's owner uses */
-    uint32_t dying;
+    uint32_t to_free;
 
     _Alignas(64) uint32_t free_blocks;
     uint32_t free_tickets;

@@ -10,7 +10,7 @@ static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless
     return false;
 }
 
-void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
+void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
     if (!(*word & zl_bit(block))) {
         ZL_ADD(pool, *word, zl_bit(block));
@@ -21,13 +21,12 @@ void zl_hold(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     zl_commit(pool);
     /* At 0 no other thread has a reference to copy or drop, so a store will do. It publishes the generation to
      * zl_retain_if_held(), which takes no lock. */
-    if (!add_unless(&pool->references[block], 1, 0))
-        atomic_store_explicit(&pool->references[block], 1, memory_order_release);
+    if (!add_unless(&pool->leases[block], 1, 0)) atomic_store_explicit(&pool->leases[block], 1, memory_order_release);
 }
 
-void zl_unhold(zl_pool_t *pool, uint32_t block) {
+void zl_drop_lease(zl_pool_t *pool, uint32_t block) {
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
-    if (atomic_fetch_sub(&pool->references[block], 1) > 1) return;
+    if (atomic_fetch_sub(&pool->leases[block], 1) > 1) return;
     /* The child of a fork that found no membership has references without holds. */
     if (!pool->member || !(*word & zl_bit(block))) return;
     ZL_SUB(pool, *word, zl_bit(block));
@@ -38,7 +37,7 @@ void zl_unhold(zl_pool_t *pool, uint32_t block) {
 
 void zl_unlock_and_trim(zl_pool_t *pool) {
     zl_commit(pool);
-    if (pool->header->dying) zl_bury(pool);
+    if (pool->header->to_free) zl_finish_freeing(pool);
     bool over = zl_cache_is_over(pool);
     zl_unlock(pool);
     if (over) zl_trim(pool);
@@ -53,20 +52,21 @@ static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm
     zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status || !pages) return status;
     if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
-    if (block->run == kept_run || zl_is_warm(pool, block->run, pages)) return ZL_OK;
+    if (block->run == kept_run || zl_is_resident(pool, block->run, pages)) return ZL_OK;
     if (!to_warm) return ZL_COLD;
     *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;
 }
 
-zl_status_t zl_take(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm) {
+zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block,
+                            zl_range_t *to_warm) {
     zl_heap_make_way(pool, &pool->header->heap, size_bytes);
     if (!(*block = zl_new_block(pool, kind, size_bytes))) return ZL_NO_BLOCKS;
     zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
     if (status)
         zl_rollback(pool);
     else
-        zl_hold(pool, *block, 0);
+        zl_add_lease(pool, *block, 0);
     return status;
 }
 
@@ -74,9 +74,9 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     zl_range_t to_warm = {0, 0};
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
-    status = zl_take(pool, size_bytes, kind, block, may_grow ? &to_warm : NULL);
+    status = zl_alloc_locked(pool, size_bytes, kind, block, may_grow ? &to_warm : NULL);
     zl_unlock(pool);
-    if (!status && !to_warm.pages && size_bytes >= ZL_SLAB_PAGES * ZL_PAGE_BYTES) zl_collapse_some(pool, *block);
+    if (!status && !to_warm.pages && size_bytes >= ZL_HUGE_PAGE_BYTES) zl_collapse_some(pool, *block);
     if (!to_warm.pages) return status;
     zl_trim(pool); /* cached pages make way for the new ones */
     if ((status = zl_warm(pool, to_warm))) {
@@ -86,19 +86,19 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     return status;
 }
 
-void zl_retain(zl_pool_t *pool, uint32_t block) { atomic_fetch_add(&pool->references[block], 1); }
+void zl_retain(zl_pool_t *pool, uint32_t block) { atomic_fetch_add(&pool->leases[block], 1); }
 
 bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation) {
-    if (!add_unless(&pool->references[block], 1, 0)) return false;
+    if (!add_unless(&pool->leases[block], 1, 0)) return false;
     if (pool->blocks[block].generation == generation) return true;
     zl_release(pool, block);
     return false;
 }
 
 void zl_release(zl_pool_t *pool, uint32_t block) {
-    if (add_unless(&pool->references[block], (uint32_t)-1, 1)) return;
+    if (add_unless(&pool->leases[block], (uint32_t)-1, 1)) return;
     zl_lock(pool);
-    zl_unhold(pool, block);
+    zl_drop_lease(pool, block);
     zl_unlock_and_trim(pool);
 }
 
@@ -160,7 +160,7 @@ zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind)
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     status = handle->block < pool->header->blocks_end && block->references ? match(block, handle, kind) : ZL_EXPIRED;
-    if (!status) zl_hold(pool, handle->block, ticket_of(pool, handle));
+    if (!status) zl_add_lease(pool, handle->block, ticket_of(pool, handle));
     zl_unlock(pool);
     return status;
 }

@@ -60,7 +60,7 @@ int zl_has_member(zl_pool_t *pool, int pid) {
     return found;
 }
 
-static uint32_t take_slot(zl_pool_t *pool, int fd) {
+static uint32_t take_member(zl_pool_t *pool, int fd) {
     uint32_t member = 1;
     zl_lock(pool);
     for (; member < ZL_MAX_MEMBERS; member++) {
@@ -81,9 +81,9 @@ zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", zl_descriptor(pool));
     if ((*fd = open(path, O_RDWR | O_CLOEXEC)) < 0) return ZL_SYSTEM;
-    if (!(*member = take_slot(pool, *fd))) {
+    if (!(*member = take_member(pool, *fd))) {
         zl_sweep(pool, 1);
-        *member = take_slot(pool, *fd);
+        *member = take_member(pool, *fd);
     }
     if (*member) return ZL_OK;
     close(*fd);
@@ -102,7 +102,7 @@ bool zl_become(zl_pool_t *pool, uint32_t member, int fd) {
 }
 
 /* The process lock keeps a fork from copying the descriptor, with which the child would keep us alive. */
-static zl_status_t join(zl_pool_t *pool) {
+static zl_status_t enrol_self(zl_pool_t *pool) {
     uint32_t member;
     int fd;
     zl_status_t status = ZL_OK;
@@ -116,7 +116,7 @@ static zl_status_t join(zl_pool_t *pool) {
 }
 
 zl_status_t zl_lock_as_member(zl_pool_t *pool) {
-    zl_status_t status = pool->member ? ZL_OK : join(pool);
+    zl_status_t status = pool->member ? ZL_OK : enrol_self(pool);
     if (!status) zl_lock(pool);
     return status;
 }

@@ -21,7 +21,7 @@ uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages
     return count;
 }
 
-bool zl_is_warm(const zl_pool_t *pool, uint32_t first, uint32_t pages) {
+bool zl_is_resident(const zl_pool_t *pool, uint32_t first, uint32_t pages) {
     uint32_t end = first + pages;
     if (end > pool->header->resident_end) return false;
     const uint64_t *word = &pool->resident[first / 64], *last = &pool->resident[(end - 1) / 64];
@@ -62,14 +62,14 @@ bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
     return cached_pages(pool) + pages <= cache_room_pages(pool);
 }
 
-/* Takes in the rest of the slabs at both ends when the cache has room for it. */
+/* Takes in the rest of the huge pages at both ends when the cache has room for it. */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
-    zl_range_t exact = {first, pages}, slabs = {first / ZL_SLAB_PAGES * ZL_SLAB_PAGES, 0};
-    slabs.pages = (uint32_t)zl_round_up(first + pages, ZL_SLAB_PAGES) - slabs.first;
+    zl_range_t exact = {first, pages}, rounded = {first / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES, 0};
+    rounded.pages = (uint32_t)zl_round_up(first + pages, ZL_HUGE_PAGE_PAGES) - rounded.first;
     set_resident(pool, exact, true);
-    if (!zl_cache_has_room(pool, slabs.pages - pages)) return exact;
-    set_resident(pool, slabs, true);
-    return slabs;
+    if (!zl_cache_has_room(pool, rounded.pages - pages)) return exact;
+    set_resident(pool, rounded, true);
+    return rounded;
 }
 
 int zl_advise(zl_pool_t *pool, zl_range_t range, int advice) {
@@ -113,14 +113,14 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
             page = end;
             continue;
         }
-        uint32_t warm = zl_resident_pages(pool, page, end - page);
-        if (warm > *keep_pages) {
-            uint32_t spared = (uint32_t)(*keep_pages / ZL_SLAB_PAGES * ZL_SLAB_PAGES);
+        uint32_t resident = zl_resident_pages(pool, page, end - page);
+        if (resident > *keep_pages) {
+            uint32_t spared = (uint32_t)(*keep_pages / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES);
             punch(pool, page + spared, end);
             *keep_pages = 0;
             return end;
         }
-        *keep_pages -= warm;
+        *keep_pages -= resident;
         page = end;
     }
     return page;
@@ -135,9 +135,9 @@ static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
             continue;
         }
         end = (uint32_t)zl_min(end, stop);
-        bool warm = zl_resident_pages(pool, page, end - page);
+        bool resident = zl_resident_pages(pool, page, end - page);
         punch(pool, page, end);
-        if (warm || ++punches == COLD_PUNCHES_PER_TURN) return end;
+        if (resident || ++punches == COLD_PUNCHES_PER_TURN) return end;
         page = end;
     }
     return page;
@@ -193,15 +193,15 @@ void zl_empty_cache(zl_pool_t *pool) {
     }
 }
 
-/* Pages are warmed by the slab, for the blocks that usually follow. A snapshot is followed by none. */
+/* Pages are warmed by the huge page, for the blocks that usually follow. A snapshot is followed by none. */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
     zl_lock(pool);
     zl_heap_free_kept_run(pool, &pool->header->heap);
     uint32_t page = pool->blocks[block].run;
     page += pool->pages[page].pages;
-    uint32_t slab_end = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_SLAB_PAGES);
-    for (uint32_t end; page < slab_end; page = end) {
+    uint32_t stop = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_HUGE_PAGE_PAGES);
+    for (uint32_t end; page < stop; page = end) {
         bool used = pool->pages[page].tag >= ZL_RUN_USED;
         end = used ? page + pool->pages[page].pages : zl_buddy_free_end(pool, page);
         if (!used && zl_resident_pages(pool, page, end - page)) punch(pool, page, end);

@@ -8,10 +8,8 @@
 
 #include "journal.h"
 
-#define SLAB_BYTES ((uint64_t)ZL_SLAB_PAGES * ZL_PAGE_BYTES)
-
 typedef struct geometry {
-    uint64_t members, holds, blocks, tickets, pages, resident, put_off, data, end; /* offsets */
+    uint64_t members, holds, blocks, tickets, pages, resident, collapse_later, data, end; /* offsets */
     uint32_t max_blocks, max_tickets;
 } geometry_t;
 
@@ -25,8 +23,8 @@ static geometry_t geometry(unsigned space_order) {
     g.tickets = g.blocks + g.max_blocks * sizeof(zl_block_t);
     g.pages = g.tickets + g.max_tickets * sizeof(zl_ticket_t);
     g.resident = g.pages + pages * sizeof(zl_page_t);
-    g.put_off = g.resident + pages / 8;
-    g.data = zl_round_up(g.put_off + pages / ZL_SLAB_PAGES, SLAB_BYTES);
+    g.collapse_later = g.resident + pages / 8;
+    g.data = zl_round_up(g.collapse_later + pages / ZL_HUGE_PAGE_PAGES, ZL_HUGE_PAGE_BYTES);
     g.end = g.data + pages * ZL_PAGE_BYTES;
     return g;
 }
@@ -38,17 +36,17 @@ static void *map_anonymous(uint64_t size_bytes, int protection) {
     return at == MAP_FAILED ? NULL : at;
 }
 
-/* Huge pages need the address and the file offset to agree modulo a slab. */
+/* Huge pages need the address and the file offset to agree modulo their size. */
 static char *map_aligned(int fd, uint64_t size_bytes) {
-    char *room = map_anonymous(size_bytes + SLAB_BYTES, PROT_NONE);
+    char *room = map_anonymous(size_bytes + ZL_HUGE_PAGE_BYTES, PROT_NONE);
     if (!room) return NULL;
-    char *at = room + (-(uintptr_t)room & (SLAB_BYTES - 1));
+    char *at = room + (-(uintptr_t)room & (ZL_HUGE_PAGE_BYTES - 1));
     if (mmap(at, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, fd, 0) == MAP_FAILED) {
-        munmap(room, size_bytes + SLAB_BYTES);
+        munmap(room, size_bytes + ZL_HUGE_PAGE_BYTES);
         return NULL;
     }
     if (at > room) munmap(room, (size_t)(at - room));
-    munmap(at + size_bytes, (size_t)(room + SLAB_BYTES - at));
+    munmap(at + size_bytes, (size_t)(room + ZL_HUGE_PAGE_BYTES - at));
     madvise(at, size_bytes, MADV_DONTDUMP);
     return at;
 }
@@ -75,10 +73,10 @@ static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
     if (fstat(fd, &file)) return close_and_fail(fd, ZL_SYSTEM);
     if ((uint64_t)file.st_size != g.end) return close_and_fail(fd, ZL_DAMAGED);
     zl_pool_t *pool = malloc(sizeof *pool);
-    void *references = pool ? map_anonymous(g.max_blocks * sizeof(uint32_t), PROT_READ | PROT_WRITE) : NULL;
-    char *base = references ? map_aligned(fd, g.end) : NULL;
+    void *leases = pool ? map_anonymous(g.max_blocks * sizeof(uint32_t), PROT_READ | PROT_WRITE) : NULL;
+    char *base = leases ? map_aligned(fd, g.end) : NULL;
     if (!base) {
-        if (references) munmap(references, g.max_blocks * sizeof(uint32_t));
+        if (leases) munmap(leases, g.max_blocks * sizeof(uint32_t));
         free(pool);
         return close_and_fail(fd, ZL_SYSTEM);
     }
@@ -92,16 +90,16 @@ static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
         .tickets = (void *)(base + g.tickets),
         .pages = (void *)(base + g.pages),
         .resident = (void *)(base + g.resident),
-        .put_off = (void *)(base + g.put_off),
+        .collapse_later = (void *)(base + g.collapse_later),
         .data = base + g.data,
         .file_bytes = g.end,
         .space_pages = UINT32_C(1) << space_order,
         .max_blocks = g.max_blocks,
         .max_tickets = g.max_tickets,
-        .references = references,
+        .leases = leases,
         .fd = fd,
         .inode = file.st_ino,
-        .device = file.st_dev,
+        .file_system = file.st_dev,
         .pid = getpid(),
         .uses = 1,
     };
@@ -112,7 +110,7 @@ static zl_status_t map(int fd, unsigned space_order, zl_pool_t **out) {
 void zl_unmap(zl_pool_t *pool) {
     if (zl_descriptor(pool) >= 0) close(pool->fd);
     if (pool->lifeline) munmap(pool->lifeline, ZL_PAGE_BYTES);
-    munmap((void *)pool->references, pool->max_blocks * sizeof(uint32_t));
+    munmap((void *)pool->leases, pool->max_blocks * sizeof(uint32_t));
     munmap(pool->header, pool->file_bytes);
     free(pool);
 }
@@ -167,7 +165,7 @@ uint64_t zl_id(const zl_pool_t *pool) { return pool->header->id; }
 int zl_descriptor(const zl_pool_t *pool) {
     struct stat file;
     int fd = pool->fd;
-    return !fstat(fd, &file) && file.st_ino == pool->inode && file.st_dev == pool->device ? fd : -1;
+    return !fstat(fd, &file) && file.st_ino == pool->inode && file.st_dev == pool->file_system ? fd : -1;
 }
 
 void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = above_standard_streams(fd); }

@@ -51,7 +51,7 @@ static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
         eventfd_read(port->bell, &rings);
 }
 
-static zl_status_t publish(zl_port_t *port, uint32_t message, bool again) {
+static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
     if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
@@ -67,18 +67,18 @@ static zl_status_t post(zl_port_t *port, uint32_t message, const zl_mail_t *mail
     zl_pool_t *pool = port->pool;
     for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
         if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
-    zl_status_t status = publish(port, message, false);
-    for (size_t i = 0; i < mail->count && !status; i++) zl_unhold(pool, mail->blocks[i]);
+    zl_status_t status = enqueue(port, message, false);
+    for (size_t i = 0; i < mail->count && !status; i++) zl_drop_lease(pool, mail->blocks[i]);
     return status;
 }
 
 static zl_status_t post_short(zl_port_t *port, const zl_mail_t *mail) {
     uint32_t message;
-    zl_status_t status = zl_take(port->pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
+    zl_status_t status = zl_alloc_locked(port->pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
     if (status) return status;
     memcpy(zl_address(port->pool, message), mail->bytes, mail->short_bytes);
     status = post(port, message, mail);
-    zl_unhold(port->pool, message);
+    zl_drop_lease(port->pool, message);
     return status;
 }
 
@@ -91,7 +91,7 @@ zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
     else if (!mail->message)
         status = post_short(port, mail);
     else if (!(status = post(port, mail->message, mail)))
-        zl_unhold(port->pool, mail->message);
+        zl_drop_lease(port->pool, mail->message);
     zl_unlock(port->pool);
     if (!status) announce(queue, ZL_READABLE);
     return status;
@@ -99,17 +99,17 @@ zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
 
 zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
     zl_lock(port->pool);
-    zl_status_t status = publish(port, message, true);
+    zl_status_t status = enqueue(port, message, true);
     zl_unlock(port->pool);
     announce(queue_of(port), ZL_READABLE);
     return status;
 }
 
 /* The message keeps its tickets, so that going back needs no block and only the one ticket that it came by. */
-static void hold_contents(zl_pool_t *pool, zl_mail_t *mail) {
+static void lease_contents(zl_pool_t *pool, zl_mail_t *mail) {
     uint32_t ticket = pool->blocks[mail->message].first;
     for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
-        zl_hold(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
+        zl_add_lease(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
 }
 
 /* A get follows a chain of records that the sender's core wrote last, and waits for each in turn. Records are reused
@@ -144,10 +144,10 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
         note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;
         ZL_SUB(pool, queue->length, 1);
-        zl_hold(pool, mail->message, ticket);
+        zl_add_lease(pool, mail->message, ticket);
     }
     set_bell(port, queue);
-    if (ticket) hold_contents(pool, mail);
+    if (ticket) lease_contents(pool, mail);
     bool bounded = queue->capacity != UINT64_MAX;
     zl_unlock(pool);
     if (ticket && bounded) announce(queue, ZL_WRITABLE);

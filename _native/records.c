@@ -15,7 +15,7 @@ uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes) {
     block->kind = kind;
     block->size_bytes = size_bytes;
     block->slab = 0;
-    block->service = ZL_BEING_MADE;
+    block->state = ZL_BEING_MADE;
     return index;
 }
 
@@ -38,17 +38,17 @@ void zl_unreference(zl_pool_t *pool, uint32_t index) {
         free_block(pool, index);
         return;
     }
-    ZL_SET(pool, block->next, pool->header->dying);
-    ZL_SET(pool, pool->header->dying, index);
+    ZL_SET(pool, block->next, pool->header->to_free);
+    ZL_SET(pool, pool->header->to_free, index);
 }
 
-void zl_bury(zl_pool_t *pool) {
-    for (uint32_t index; (index = pool->header->dying); zl_commit(pool)) {
+void zl_finish_freeing(zl_pool_t *pool) {
+    for (uint32_t index; (index = pool->header->to_free); zl_commit(pool)) {
         zl_block_t *block = &pool->blocks[index];
         if (block->first) {
             zl_end_ticket(pool, block->first);
         } else {
-            ZL_SET(pool, pool->header->dying, block->next);
+            ZL_SET(pool, pool->header->to_free, block->next);
             free_block(pool, index);
         }
     }

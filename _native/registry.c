@@ -8,8 +8,8 @@ void zl_process_lock(void) { pthread_mutex_lock(&process_lock); }
 void zl_process_unlock(void) { pthread_mutex_unlock(&process_lock); }
 
 static void for_each_pool(void (*visit)(zl_pool_t *)) {
-    for (unsigned slot = 0; slot < ZL_MAX_POOLS; slot++)
-        if (pools[slot]) visit(pools[slot]);
+    for (unsigned index = 0; index < ZL_MAX_POOLS; index++)
+        if (pools[index]) visit(pools[index]);
 }
 
 static void before_fork(void) {
@@ -32,10 +32,10 @@ __attribute__((constructor)) static void watch_forks(void) {
 }
 
 static zl_pool_t *find(uint64_t id) {
-    for (unsigned slot = 0; slot < ZL_MAX_POOLS; slot++) {
-        if (pools[slot] && zl_id(pools[slot]) == id) {
-            zl_use_pool(pools[slot]);
-            return pools[slot];
+    for (unsigned index = 0; index < ZL_MAX_POOLS; index++) {
+        if (pools[index] && zl_id(pools[index]) == id) {
+            zl_use_pool(pools[index]);
+            return pools[index];
         }
     }
     return NULL;
@@ -53,10 +53,10 @@ zl_status_t zl_register(zl_pool_t **pool) {
     zl_pool_t *fresh = *pool;
     zl_process_lock();
     *pool = find(zl_id(fresh));
-    for (unsigned slot = 0; !*pool && slot < ZL_MAX_POOLS; slot++) {
-        if (!pools[slot]) {
-            fresh->slot = slot;
-            *pool = pools[slot] = fresh;
+    for (unsigned index = 0; !*pool && index < ZL_MAX_POOLS; index++) {
+        if (!pools[index]) {
+            fresh->registry_index = index;
+            *pool = pools[index] = fresh;
         }
     }
     zl_process_unlock();
@@ -78,7 +78,7 @@ static bool has_unread_tickets(zl_pool_t *pool) {
 
 static void close_if_idle(zl_pool_t *pool) {
     if (pool->uses || has_unread_tickets(pool)) return;
-    pools[pool->slot] = NULL;
+    pools[pool->registry_index] = NULL;
     zl_unmap(pool);
 }
 

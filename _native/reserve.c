@@ -7,7 +7,7 @@ enum { RUNS_PER_STEP = 4096 }; /* a bound on the work done in one hold of the lo
 /* Where a block of that size would go, which then serves smaller ones too. Failing that, from the lowest page. */
 void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserve) {
     uint32_t pages = (uint32_t)zl_min(zl_round_up(size_bytes, ZL_PAGE_BYTES) / ZL_PAGE_BYTES, pool->space_pages);
-    uint64_t kept_bytes = size_bytes + 2 * ZL_SLAB_PAGES * ZL_PAGE_BYTES; /* with the rest of the slabs at its ends */
+    uint64_t kept_bytes = size_bytes + 2 * ZL_HUGE_PAGE_BYTES; /* with the rest of the huge pages at its ends */
     zl_settings_t *settings = &pool->header->settings;
     zl_lock(pool);
     ZL_SET(pool, settings->reserved_bytes, zl_max(settings->reserved_bytes, kept_bytes));
@@ -17,13 +17,14 @@ void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserv
     *reserve = (zl_reserve_t){run == ZL_NO_PAGE ? 0 : run, pages};
 }
 
-/* The next free pages, within one slab. None yet, if many blocks lie in the way. */
+/* The next free pages, within one huge page. None yet, if many blocks lie in the way. */
 static zl_range_t next_free(const zl_pool_t *pool, const zl_reserve_t *reserve) {
     uint32_t page = reserve->next_page;
     for (int step = 0; step < RUNS_PER_STEP && page < pool->space_pages; step++) {
         bool used = pool->pages[page].tag >= ZL_RUN_USED;
-        uint32_t end = used ? 0 : zl_buddy_free_end(pool, page), in_slab = ZL_SLAB_PAGES - page % ZL_SLAB_PAGES;
-        if (end) return (zl_range_t){page, (uint32_t)zl_min(zl_min(end - page, in_slab), reserve->pages_left)};
+        uint32_t end = used ? 0 : zl_buddy_free_end(pool, page),
+                 in_huge_page = ZL_HUGE_PAGE_PAGES - page % ZL_HUGE_PAGE_PAGES;
+        if (end) return (zl_range_t){page, (uint32_t)zl_min(zl_min(end - page, in_huge_page), reserve->pages_left)};
         page += used ? pool->pages[page].pages : 1;
     }
     return (zl_range_t){page, 0};

@@ -68,7 +68,7 @@ static bool map(const zl_source_t *source, int ordinal, zl_segment_t *segment) {
     return false;
 }
 
-static bool record(const zl_source_t *source, zl_segment_t *segment) {
+static bool open_slab(const zl_source_t *source, zl_segment_t *segment) {
     uint32_t slab;
     segment->pool = source->pool;
     if (zl_alloc(source->pool, ZL_SLAB_RECORD_BYTES, ZL_SLAB, true, &slab)) return false;
@@ -90,10 +90,10 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
     node_t *node = source && size_bytes ? malloc(sizeof *node) : NULL;
     if (!node) return NULL;
     node->segment.size_bytes = zl_round_up(size_bytes, source->granularity_bytes);
-    bool recorded = record(source, &node->segment), mapped = false;
+    bool recorded = open_slab(source, &node->segment), mapped = false;
     if (!recorded) {
         retire_empty_slabs(source);
-        recorded = record(source, &node->segment);
+        recorded = open_slab(source, &node->segment);
     }
     if (recorded && !source->driver.cuCtxPushCurrent(source->context)) {
         void *context;

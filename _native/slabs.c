@@ -8,7 +8,7 @@ enum { MIN_SHIFT = 3 }; /* the heap aligns to 64 units, and CUDA libraries expec
          ticket && (next_ = (pool)->tickets[ticket].next, true); ticket = next_)
 
 /* The pool as the heap's code must see it to work on a slab: other pages, the same journal. */
-static zl_pool_t heap_view(const zl_pool_t *pool, zl_slab_t *slab) {
+static zl_pool_t as_pool(const zl_pool_t *pool, zl_slab_t *slab) {
     return (zl_pool_t){.header = pool->header,
                        .journal = pool->journal,
                        .pages = slab->pages,
@@ -82,24 +82,24 @@ static zl_status_t add_block(zl_pool_t *pool, uint32_t index, uint64_t offset, u
     block->offset = zl_slab_base(pool, index) + offset;
     block->run = run;
     account(pool, slab, block, 1);
-    zl_hold(pool, *out, 0);
+    zl_add_lease(pool, *out, 0);
     return ZL_OK;
 }
 
 /* The heap spans a power of two, so when the slab is full it offers a place beyond the end. The caller rolls a failure
  * back. */
-static zl_status_t take(zl_pool_t *pool, uint32_t index, uint64_t size_bytes, uint32_t *block) {
+static zl_status_t alloc_in(zl_pool_t *pool, uint32_t index, uint64_t size_bytes, uint32_t *block) {
     zl_slab_t *slab = zl_slab_at(pool, index);
-    zl_pool_t view = heap_view(pool, slab);
+    zl_pool_t inner = as_pool(pool, slab);
     zl_block_t place = {.size_bytes = units(slab, size_bytes)};
     uint32_t new_pages = 0;
     if (!slab->blocks && slab->heap.used_pages && place.size_bytes > ZL_SMALL_BYTES)
-        zl_heap_free_empty_spans(&view, &slab->heap);
-    if (zl_heap_alloc(&view, &slab->heap, &place, &new_pages) ||
+        zl_heap_free_empty_spans(&inner, &slab->heap);
+    if (zl_heap_alloc(&inner, &slab->heap, &place, &new_pages) ||
         (place.offset << slab->shift) + size_bytes > slab->size_bytes)
         return ZL_NO_SPACE;
     /* A span across the end would never fill, and would go on offering its outer slots when there is room elsewhere. */
-    if (place.size_bytes <= ZL_SMALL_BYTES && new_pages && place.run && place.run + new_pages > view.end_page)
+    if (place.size_bytes <= ZL_SMALL_BYTES && new_pages && place.run && place.run + new_pages > inner.end_page)
         return ZL_NO_SPACE;
     return add_block(pool, index, place.offset << slab->shift, place.run, size_bytes, block);
 }
@@ -108,11 +108,11 @@ void zl_slab_free(zl_pool_t *pool, const zl_block_t *block) {
     zl_slab_t *slab = zl_slab_at(pool, block->slab);
     account(pool, slab, block, -1);
     if (block->run == ZL_NO_PAGE) return;
-    zl_pool_t view = heap_view(pool, slab);
+    zl_pool_t inner = as_pool(pool, slab);
     zl_block_t place = {.offset = (block->offset - zl_slab_base(pool, block->slab)) >> slab->shift,
                         .size_bytes = units(slab, block->size_bytes),
                         .run = block->run};
-    zl_heap_free(&view, &slab->heap, &place);
+    zl_heap_free(&inner, &slab->heap, &place);
 }
 
 static bool may_serve(const zl_slab_t *slab, uint64_t size_bytes, bool last_resort) {
@@ -128,7 +128,7 @@ zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes,
     FOR_EACH_SLAB (pool, &pool->header->devices[device], ticket) {
         uint32_t slab = pool->tickets[ticket].block;
         if (!may_serve(zl_slab_at(pool, slab), size_bytes, last_resort)) continue;
-        if ((status = take(pool, slab, size_bytes, block))) zl_rollback(pool);
+        if ((status = alloc_in(pool, slab, size_bytes, block))) zl_rollback(pool);
         if (status != ZL_NO_SPACE) break;
     }
     zl_unlock(pool);
@@ -142,10 +142,10 @@ static zl_status_t put_in_service(zl_pool_t *pool, uint32_t index) {
     if (status) return status;
     if (slab->device != ZL_PINNED && device->resident_bytes + slab->size_bytes > device->limit_bytes) return ZL_LIMIT;
     if (!zl_new_ticket(pool, index, device->scope, false)) return ZL_NO_TICKETS;
-    ZL_SET(pool, pool->blocks[index].service, ZL_IN_SERVICE);
+    ZL_SET(pool, pool->blocks[index].state, ZL_IN_SERVICE);
     ZL_ADD(pool, device->resident_bytes, slab->size_bytes);
-    zl_pool_t view = heap_view(pool, slab);
-    zl_heap_init(&view, &slab->heap);
+    zl_pool_t inner = as_pool(pool, slab);
+    zl_heap_init(&inner, &slab->heap);
     return ZL_OK;
 }
 
@@ -159,7 +159,7 @@ zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t index, uint32_t device, uint6
     for (slab->shift = MIN_SHIFT; units(slab, size_bytes) > ZL_SLAB_HEAP_PAGES * ZL_PAGE_BYTES;) slab->shift++;
     zl_lock(pool);
     zl_status_t status = put_in_service(pool, index);
-    if (!status && first_bytes) status = take(pool, index, first_bytes, block);
+    if (!status && first_bytes) status = alloc_in(pool, index, first_bytes, block);
     if (!status && !first_bytes && use != ZL_SLAB_LENT) {
         zl_device_t *record = &pool->header->devices[device];
         ZL_SET(pool, record->reserved_bytes, zl_max(record->reserved_bytes, record->resident_bytes));
@@ -172,17 +172,17 @@ zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t index, uint32_t device, uint6
 zl_status_t zl_slab_window(zl_pool_t *pool, uint32_t index, uint64_t offset, uint64_t size_bytes, uint32_t *block) {
     const zl_slab_t *slab = zl_slab_at(pool, index);
     zl_lock(pool);
-    bool sound = pool->blocks[index].service == ZL_IN_SERVICE && slab->use == ZL_SLAB_LENT && size_bytes &&
+    bool sound = pool->blocks[index].state == ZL_IN_SERVICE && slab->use == ZL_SLAB_LENT && size_bytes &&
                  offset < slab->size_bytes && size_bytes <= slab->size_bytes - offset;
     zl_status_t status = sound ? add_block(pool, index, offset, ZL_NO_PAGE, size_bytes, block) : ZL_DAMAGED;
     zl_unlock(pool);
     return status;
 }
 
-zl_status_t zl_slab_hold(zl_pool_t *pool, uint32_t inner, uint32_t *block) {
+zl_status_t zl_slab_retain(zl_pool_t *pool, uint32_t inner, uint32_t *block) {
     zl_status_t status = (*block = pool->blocks[inner].slab) ? zl_lock_as_member(pool) : ZL_DAMAGED;
     if (status) return status;
-    zl_hold(pool, *block, 0);
+    zl_add_lease(pool, *block, 0);
     zl_unlock(pool);
     return ZL_OK;
 }
@@ -206,7 +206,7 @@ uint64_t zl_device_trim(zl_pool_t *pool, uint32_t index, int all) {
         retired_bytes += slab->size_bytes;
         ZL_SUB(pool, device->resident_bytes, slab->size_bytes);
         ZL_ADD(pool, device->retirements, 1);
-        ZL_SET(pool, record->service, ZL_RETIRED);
+        ZL_SET(pool, record->state, ZL_RETIRED);
         zl_end_ticket(pool, ticket);
         zl_commit(pool);
     }
@@ -218,14 +218,14 @@ void zl_slab_info(zl_pool_t *pool, uint32_t index, zl_slab_info_t *info) {
     const zl_slab_t *slab = zl_slab_at(pool, index);
     const zl_block_t *record = &pool->blocks[index];
     zl_lock(pool);
-    *info = (zl_slab_info_t){slab->size_bytes, record->generation, slab->device, record->service == ZL_IN_SERVICE};
+    *info = (zl_slab_info_t){slab->size_bytes, record->generation, slab->device, record->state == ZL_IN_SERVICE};
     zl_unlock(pool);
 }
 
 int zl_slab_is_wanted(zl_pool_t *pool, uint32_t index, uint64_t generation) {
     zl_lock(pool);
     const zl_block_t *record = index < pool->header->blocks_end ? &pool->blocks[index] : NULL;
-    bool wanted = record && record->references && record->generation == generation && record->service != ZL_RETIRED;
+    bool wanted = record && record->references && record->generation == generation && record->state != ZL_RETIRED;
     zl_unlock(pool);
     return wanted;
 }
@@ -243,7 +243,7 @@ int zl_slab_has_blocks_here(zl_pool_t *pool, uint32_t slab) {
 int zl_revoke(zl_pool_t *pool, uint32_t index) {
     zl_block_t *block = &pool->blocks[index];
     zl_lock(pool);
-    bool alone = block->references == 1 && pool->references[index] == 1;
+    bool alone = block->references == 1 && pool->leases[index] == 1;
     if (alone) ZL_ADD(pool, block->generation, 1);
     zl_unlock(pool);
     return alone;

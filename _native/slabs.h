@@ -58,6 +58,6 @@ zl_status_t zl_slab_open(zl_pool_t *pool, uint32_t slab, uint32_t device, uint64
 /* A block over part of a lent slab. It keeps the slab in service, and its maker must keep torch from reusing the part.
  */
 zl_status_t zl_slab_window(zl_pool_t *pool, uint32_t slab, uint64_t offset, uint64_t size_bytes, uint32_t *block);
-zl_status_t zl_slab_hold(zl_pool_t *pool, uint32_t inner, uint32_t *block); /* the slab that `inner` lies in */
+zl_status_t zl_slab_retain(zl_pool_t *pool, uint32_t inner, uint32_t *block); /* the slab that `inner` lies in */
 
 #endif

@@ -17,7 +17,7 @@ int zl_first_to_log(zl_pool_t *pool, unsigned counter) {
     return count && !(atomic_fetch_or(&header->logged, zl_bit(counter)) & zl_bit(counter));
 }
 
-void zl_mark_snapshot(zl_pool_t *pool, uint32_t scope) { pool->blocks[scope].service = ZL_IN_SERVICE; }
+void zl_mark_snapshot(zl_pool_t *pool, uint32_t scope) { pool->blocks[scope].state = ZL_IN_SERVICE; }
 
 void zl_stats(zl_pool_t *pool, zl_stats_t *stats) {
     const zl_header_t *header = pool->header;

@@ -136,7 +136,7 @@ typedef struct zl_handle {
     uint32_t ticket; /* 0 when the message that carries the handle holds the block */
     int32_t pid, fd; /* where a stranger may find the pool */
     uint32_t extra_bytes;
-    uint64_t check;
+    uint64_t checksum;
 } zl_handle_t;
 
 /* A strided array within a block; it travels behind a handle. Offset and strides count items. */

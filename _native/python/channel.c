@@ -55,7 +55,7 @@ static void start_mail(zl_mail_t *mail, uint32_t *blocks) {
 }
 
 /* Where the bytes of a message go: into the mail itself, or into a block that the mail then has. */
-static char *make_room(zl_pool_t *pool, zl_mail_t *mail, uint64_t size_bytes, uint64_t most_short_bytes) {
+static char *place_message(zl_pool_t *pool, zl_mail_t *mail, uint64_t size_bytes, uint64_t most_short_bytes) {
     if (size_bytes <= most_short_bytes) {
         mail->short_bytes = (uint32_t)size_bytes;
         return mail->bytes;
@@ -72,7 +72,7 @@ static zl_status_t try_put(channel_t *channel, void *argument) {
     zl_status_t status = zl_queue_put(&channel->port, mail);
     if (status == ZL_OK || status == ZL_AGAIN || mail->message) return status;
     /* The pool must grow for the short message, or say why it cannot. */
-    char *room = make_room(channel->port.pool, mail, mail->short_bytes, 0);
+    char *room = place_message(channel->port.pool, mail, mail->short_bytes, 0);
     if (!room) return ZL_SYSTEM;
     if (mail->message) memcpy(room, mail->bytes, mail->short_bytes);
     return zl_queue_put(&channel->port, mail);
@@ -109,10 +109,10 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
         uint32_t blocks[ZL_MAIL_BLOCKS];
         zl_mail_t mail;
         start_mail(&mail, blocks);
-        char *room = make_room(pool, &mail, zl_plain_bytes(plain), ZL_SHORT_BYTES);
+        char *room = place_message(pool, &mail, zl_plain_bytes(plain), ZL_SHORT_BYTES);
         if (room) zl_plain_write(plain, room, &mail);
         result = deliver(channel, &mail, room, args[1]);
-        if (result && plain->count) zl_tally(pool, ZL_TENSORS_SENT, plain->count);
+        if (result && plain->count) zl_count_with_gil(pool, ZL_TENSORS_SENT, plain->count);
     }
     zl_plain_clear(plain);
     free(spare);
@@ -129,7 +129,7 @@ static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
     for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS);
          taken++)
         size_bytes += (uint64_t)buffers[taken].len;
-    char *room = taken == count ? make_room(pool, mail, size_bytes, ZL_SHORT_BYTES) : NULL;
+    char *room = taken == count ? place_message(pool, mail, size_bytes, ZL_SHORT_BYTES) : NULL;
     for (Py_ssize_t i = 0, at = 0; room && i < count; at += buffers[i++].len)
         ZL_TRACED("copy", zl_copy_without_gil(room + at, buffers[i].buf, (size_t)buffers[i].len));
     while (taken) PyBuffer_Release(&buffers[--taken]);

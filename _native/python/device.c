@@ -106,7 +106,7 @@ static PyObject *slab_of(PyObject *Py_UNUSED(module), PyObject *args) {
     uint32_t inner, block;
     if (!PyArg_ParseTuple(args, "KI", &address, &inner)) return NULL;
     zl_pool_t *pool = (zl_pool_t *)(uintptr_t)address;
-    zl_status_t status = zl_slab_hold(pool, inner, &block);
+    zl_status_t status = zl_slab_retain(pool, inner, &block);
     return status ? zl_raise(status, pool) : (PyObject *)zl_lease_adopt(pool, block);
 }
 

@@ -27,7 +27,7 @@ extern struct zl_hooks {
 #define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
 
 /* zl_count() for callers with the GIL, which stands in for the atomic add. Only non-members share their counters. */
-static inline void zl_tally(zl_pool_t *pool, unsigned counter, uint64_t amount) {
+static inline void zl_count_with_gil(zl_pool_t *pool, unsigned counter, uint64_t amount) {
     if (!ZL_OBSERVED) return;
     uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
     _Atomic uint64_t *count = &pool->members[member].counters[counter];

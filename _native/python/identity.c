@@ -24,7 +24,7 @@ static bool has_met_slabs;
 static PyObject *lease_attribute; /* the name under which a storage over a slab keeps its Lease */
 
 static record_t *record_for(const zl_lease_t *lease) {
-    record_t ***pool_chunks = &chunks[lease->pool->slot];
+    record_t ***pool_chunks = &chunks[lease->pool->registry_index];
     if (!*pool_chunks && !(*pool_chunks = calloc(CHUNKS, sizeof **pool_chunks))) return (record_t *)PyErr_NoMemory();
     record_t **chunk = &(*pool_chunks)[lease->block / CHUNK_RECORDS];
     if (!*chunk && !(*chunk = calloc(CHUNK_RECORDS, sizeof **chunk))) return (record_t *)PyErr_NoMemory();

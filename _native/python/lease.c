@@ -60,8 +60,8 @@ static zl_lease_t *allocate_from(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t
         if (pinned != Py_None) return (zl_lease_t *)pinned;
         Py_DECREF(pinned);
     }
-    /* A block of a slab or more may have pages to collapse. */
-    PyThreadState *thread = size_bytes >= ZL_SLAB_PAGES * ZL_PAGE_BYTES ? PyEval_SaveThread() : NULL;
+    /* A block of a huge page or more may have pages to collapse. */
+    PyThreadState *thread = size_bytes >= ZL_HUGE_PAGE_BYTES ? PyEval_SaveThread() : NULL;
     zl_status_t status = zl_alloc(pool, size_bytes, kind, false, &block);
     if (thread) PyEval_RestoreThread(thread);
     if (!status) return zl_lease_adopt(pool, block);

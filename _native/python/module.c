@@ -99,7 +99,7 @@ static PyObject *count(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long amount;
     if (!PyArg_ParseTuple(args, "IK", &counter, &amount) || !zl_home()) return NULL;
     if (counter >= ZL_COUNTERS) return PyErr_Format(PyExc_ValueError, "there is no counter %u", counter);
-    zl_tally(zl_home(), counter, amount);
+    zl_count_with_gil(zl_home(), counter, amount);
     Py_RETURN_NONE;
 }
 

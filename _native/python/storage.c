@@ -7,54 +7,55 @@
 static PyObject *moving;               /* storage -> the thread that is copying it */
 static PyObject *old_buffer_attribute; /* the name under which a moved storage keeps its old memory alive */
 
-typedef struct loan {
+typedef struct export {
     dl_managed_t managed;
     zl_pool_t *pool;
     uint32_t block, slab;
     PyObject *streams;
     int64_t sizes[]; /* the shape, then the strides */
-} loan_t;
+} export_t;
 
 /* On any thread, with or without the GIL, and perhaps after the interpreter has gone. */
-static void end_loan(dl_managed_t *managed) {
-    loan_t *loan = (loan_t *)managed;
-    if (!loan->slab || !zl_defer_release(loan->pool, loan->block, loan->streams, managed->tensor.device_id)) {
-        zl_release(loan->pool, loan->block);
-        zl_unuse_pool(loan->pool);
+static void end_export(dl_managed_t *managed) {
+    export_t *exported = (export_t *)managed;
+    if (!exported->slab ||
+        !zl_defer_release(exported->pool, exported->block, exported->streams, managed->tensor.device_id)) {
+        zl_release(exported->pool, exported->block);
+        zl_unuse_pool(exported->pool);
     }
-    free(loan);
+    free(exported);
 }
 
-static PyObject *lend(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
     if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
     size_t list_bytes = view->ndim * sizeof(int64_t);
-    loan_t *loan = malloc(sizeof *loan + 2 * list_bytes);
-    if (!loan) return PyErr_NoMemory();
-    loan->pool = lease->pool;
-    loan->block = lease->block;
-    loan->slab = lease->slab;
-    loan->streams = Py_XNewRef(lease->streams);
-    loan->managed = (dl_managed_t){
+    export_t *exported = malloc(sizeof *exported + 2 * list_bytes);
+    if (!exported) return PyErr_NoMemory();
+    exported->pool = lease->pool;
+    exported->block = lease->block;
+    exported->slab = lease->slab;
+    exported->streams = Py_XNewRef(lease->streams);
+    exported->managed = (dl_managed_t){
         .major = DL_MAJOR_VERSION,
-        .deleter = end_loan,
+        .deleter = end_export,
         .tensor = {.data = lease->address,
                    .device_type = lease->streams ? zl_dlpack_gpu : DL_CPU,
                    .device_id = lease->streams ? lease->ordinal : 0,
                    .ndim = (int32_t)view->ndim,
                    .dtype = {(uint8_t)dlpack_code, (uint8_t)(8 * view->item_bytes), 1},
-                   .shape = memcpy(loan->sizes, view->shape, list_bytes),
-                   .strides = memcpy(loan->sizes + view->ndim, view->strides, list_bytes)},
+                   .shape = memcpy(exported->sizes, view->shape, list_bytes),
+                   .strides = memcpy(exported->sizes + view->ndim, view->strides, list_bytes)},
     };
     zl_retain(lease->pool, lease->block);
     zl_use_pool(lease->pool);
     void *tensor;
     /* After a failure torch may or may not have called the deleter. Doubt delays reuse. */
-    return zl_exchange->import_managed(&loan->managed, &tensor) ? NULL : tensor;
+    return zl_exchange->import_managed(&exported->managed, &tensor) ? NULL : tensor;
 }
 
 static PyObject *anonymous_storage(zl_lease_t *lease) {
     zl_view_t bytes = {.item_bytes = 1, .ndim = 1, .shape = {(int64_t)lease->size_bytes}, .strides = {1}};
-    PyObject *tensor = lend(lease, &bytes, DL_UINT), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
+    PyObject *tensor = export_block(lease, &bytes, DL_UINT), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     Py_XDECREF(tensor);
     return storage;
 }
@@ -74,7 +75,8 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
     if (!known) return NULL;
     Py_DECREF(known);
     if (known != Py_None) Py_RETURN_NONE;
-    PyObject *tensor = lend(lease, view, dlpack_code), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
+    PyObject *tensor = export_block(lease, view, dlpack_code),
+             *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     PyObject *standing = storage ? zl_introduce(lease, storage) : NULL;
     PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
     Py_XDECREF(standing);
@@ -125,7 +127,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
-    zl_tally(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
     return keep_old_buffer ? PyObject_SetAttr(storage, old_buffer_attribute, donor) : 0;
 }
 
@@ -154,7 +156,7 @@ zl_lease_t *zl_copy_of(PyObject *storage) {
         return NULL;
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
-    zl_tally(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
     return lease;
 }
 

@@ -96,7 +96,8 @@ static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temp
     PyObject *storage = ZL_ASK(tensor, untyped_storage);
     route_t route = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : route_in(tensor, storage, temporary);
     if (lease)
-        zl_tally(lease->pool, ZL_BYTES_NOT_COPIED, zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
+        zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
+                          zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
     if (route == COPY) lease = zl_copy_of(storage);
     if (route == MOVE) lease = zl_move(storage, false);
     Py_XDECREF(storage);
@@ -156,7 +157,7 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
     int plain = zl_read_view(tensor, &view, NULL);
     if (plain > 0) plain = zl_pool_tensor(tensor, &view, false, &lease);
     if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_None);
-    zl_tally(lease->pool, ZL_TENSORS_SENT, 1);
+    zl_count_with_gil(lease->pool, ZL_TENSORS_SENT, 1);
     return Py_BuildValue("NN", lease, PyBytes_FromStringAndSize(bytes, (Py_ssize_t)zl_view_write(&view, bytes)));
 }
 

@@ -381,7 +381,7 @@ static void run_trial(const scenario_t *scenario, unsigned steps, unsigned repai
     gate_t start = new_gate(), repair = new_gate();
     after_overwrite = new_gate();
     pool = new_pool(12);
-    /* A cache too small for a whole slab spares each trial 2 MiB of new pages. */
+    /* A cache too small for a whole huge page spares each trial 2 MiB of new pages. */
     if (scenario->act != grow) CHANGE_SETTING(pool, cache_limit_bytes, MIB);
 
     /* The child of a process that holds nothing starts as no member. */

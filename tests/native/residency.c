@@ -104,9 +104,10 @@ static void burn_3_ms(const char *step) {
     while ((now.tv_sec - start.tv_sec) * 1000000000 + now.tv_nsec - start.tv_nsec < 3000000);
 }
 
-static unsigned slabs_put_off(void) {
+static unsigned huge_pages_put_off(void) {
     unsigned count = 0;
-    for (uint32_t slab = 0; slab < pool->space_pages / ZL_SLAB_PAGES; slab++) count += pool->put_off[slab];
+    for (uint32_t huge_page = 0; huge_page < pool->space_pages / ZL_HUGE_PAGE_PAGES; huge_page++)
+        count += pool->collapse_later[huge_page];
     return count;
 }
 
@@ -126,15 +127,15 @@ static void slow_huge_pages(void) {
     marked_t marked = new_marked(pool, SIZE_BYTES, 1);
     on_step = NULL;
     expect_agreement();
-    bool has_huge_pages = !zl_advise(pool, (zl_range_t){0, ZL_SLAB_PAGES}, COLLAPSE);
-    unsigned put_off = slabs_put_off();
+    bool has_huge_pages = !zl_advise(pool, (zl_range_t){0, ZL_HUGE_PAGE_PAGES}, COLLAPSE);
+    unsigned put_off = huge_pages_put_off();
     printf("has_huge_pages=%d put_off=%u\n", has_huge_pages, put_off);
     EXPECT(is_intact(pool, marked));
     zl_release(pool, marked.block);
     reuse(SIZE_BYTES, UINT64_MAX);
-    EXPECT_EQUAL(slabs_put_off(), put_off);
+    EXPECT_EQUAL(huge_pages_put_off(), put_off);
     for (; put_off; put_off--) reuse(SIZE_BYTES, 0);
-    EXPECT_EQUAL(slabs_put_off(), 0);
+    EXPECT_EQUAL(huge_pages_put_off(), 0);
     expect_everything_back(pool);
 }
 
@@ -147,11 +148,11 @@ static void warmth(void) {
         pool->resident[cold / 64] ^= zl_bit(cold);
         for (uint32_t first = 0; first < PAGES; first++)
             for (uint32_t end = first + 1; end <= PAGES; end++)
-                EXPECT_EQUAL(zl_is_warm(pool, first, end - first), cold < first || cold >= end);
+                EXPECT_EQUAL(zl_is_resident(pool, first, end - first), cold < first || cold >= end);
         pool->resident[cold / 64] ^= zl_bit(cold);
     }
-    uint32_t warm_pages = (uint32_t)(stats_of(pool).resident_bytes / ZL_PAGE_BYTES);
-    EXPECT(zl_is_warm(pool, 0, warm_pages) && !zl_is_warm(pool, 0, warm_pages + 1));
+    uint32_t resident_pages = (uint32_t)(stats_of(pool).resident_bytes / ZL_PAGE_BYTES);
+    EXPECT(zl_is_resident(pool, 0, resident_pages) && !zl_is_resident(pool, 0, resident_pages + 1));
     expect_everything_back(pool);
 }
 
@@ -181,7 +182,7 @@ static void punch_within_a_range(void) {
     zl_release(pool, new_marked(pool, 2 * MIB, 2).block);
     zl_lock(pool);
     zl_heap_free_kept_run(pool, &pool->header->heap);
-    zl_punch_free(pool, (zl_range_t){ZL_SLAB_PAGES / 2, ZL_SLAB_PAGES});
+    zl_punch_free(pool, (zl_range_t){ZL_HUGE_PAGE_PAGES / 2, ZL_HUGE_PAGE_PAGES});
     zl_unlock(pool);
     EXPECT_EQUAL(stats_of(pool).resident_bytes, 3 * MIB);
     EXPECT(is_intact(pool, marked));
