@@ -7,17 +7,18 @@ from cffi import FFI
 # Relative to the project's root, where setuptools runs.
 SOURCES = Path("_native")
 
-# Each header's marked part is Python's to call. zl.h comes first, since the others build on it.
+# Each header's marked part is Python's to call. cffi must meet a type before its first use, so lower folders go first.
+FOLDERS = ["base", "layout", "records", "pool", "device", "inspect"]
 BEGIN, END = "/* cffi: begin */", "/* cffi: end */"
-headers = sorted((h for h in SOURCES.glob("*.h") if BEGIN in h.read_text()), key=lambda h: (h.name != "zl.h", h.name))
-interface = "".join(header.read_text().split(BEGIN)[1].split(END)[0] for header in headers)
+headers = [f"{folder}/{folder}.h" for folder in FOLDERS]
+interface = "".join((SOURCES / header).read_text().split(BEGIN)[1].split(END)[0] for header in headers)
 install = "void zl_python_install(uintptr_t module);"
 
 builder = FFI()
 builder.cdef(interface + install)
 builder.set_source(
     "zerolink_mp._native",
-    "".join(f'#include "{header.name}"\n' for header in headers) + install,
+    "".join(f'#include "{header}"\n' for header in headers) + install,
     sources=sorted(map(str, SOURCES.rglob("*.c"))),
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],

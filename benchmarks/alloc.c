@@ -1,12 +1,13 @@
 /* Allocating and freeing one block in C, against malloc. From the project's root:
  *
- *   cc -O2 -flto -D_GNU_SOURCE -I_native benchmarks/alloc.c _native/[a-z]*.c -pthread -o /tmp/alloc && /tmp/alloc
+ *   cc -O2 -flto -D_GNU_SOURCE -I_native benchmarks/alloc.c _native/{records,pool}/[a-z]*.c -pthread -o /tmp/alloc
+ *   /tmp/alloc
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "internal.h"
+#include "pool/pool.h"
 
 enum { PAIRS = 200000, ROUNDS = 15, SPACE_ORDER = 24 };
 

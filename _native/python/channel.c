@@ -1,9 +1,8 @@
 /* The Channel type: one process's end of a queue, with the waiting done so that Python's signal handlers run.
  * A message is a pickle, or for a plain tensor just its handle and view. */
-#include "glue.h"
+#include "python/glue.h"
 
 #include <structmember.h>
-#include <unistd.h>
 
 enum { PICKLE_PROTO = 0x80 };
 
@@ -240,7 +239,7 @@ static void channel_dealloc(channel_t *channel) {
 
 static PyObject *new_queue(PyObject *Py_UNUSED(module), PyObject *capacity) {
     uint64_t items = capacity == Py_None ? UINT64_MAX : PyLong_AsUnsignedLongLong(capacity);
-    zl_lease_t *lease = PyErr_Occurred() ? NULL : zl_lease_allocate(zl_home(), ZL_QUEUE_BYTES, ZL_QUEUE);
+    zl_lease_t *lease = PyErr_Occurred() ? NULL : zl_lease_allocate(zl_home(), sizeof(zl_queue_t), ZL_QUEUE);
     if (lease) zl_queue_init(lease->pool, lease->block, items);
     return (PyObject *)lease;
 }

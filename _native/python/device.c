@@ -1,5 +1,5 @@
 /* Leases on blocks in slabs, and the list on which their dropped storages wait for queued GPU work. */
-#include "glue.h"
+#include "python/glue.h"
 
 #include <sys/eventfd.h>
 

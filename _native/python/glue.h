@@ -1,17 +1,54 @@
-/* The calls that Python makes for each tensor or message. They use CPython's stable ABI rather than cffi, because
+/* The calls that Python makes for each tensor or message.
+ *
+ * Offers: the types and functions of zerolink_mp/_native.pyi, which module.c adds to the module that cffi has made.
+ * Needs: channels and device; CPython's stable ABI; DLPack; and the hooks and torch methods that are listed below.
+ * Locking: everything runs with the GIL, except the DLPack deleter. Nothing calls Python while it has a pool's lock.
+ *
+ * These calls are written by hand rather than bound by cffi, because
  * - a lease must become an object in the call that takes it, or a KeyboardInterrupt could lose it, and
  * - cffi drops the GIL around every call, which costs more than the call.
- * Everything here runs with the GIL, except the DLPack deleter. _native.pyi describes the result. */
+ *
+ * The files are listed from the bottom up: each uses only those before it. Unless noted, a result of NULL or -1 comes
+ * with a Python exception. */
 #ifndef ZL_GLUE_H
 #define ZL_GLUE_H
 
 #include <Python.h>
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "dlpack.h"
-#include "internal.h"
+#include "channels/channels.h"
+#include "device/device.h"
+
+/* The parts of the DLPack 1.x ABI that we use. */
+enum { DL_MAJOR_VERSION = 1, DL_CPU = 1, DL_UINT = 1 };
+
+typedef struct dl_dtype {
+    uint8_t code, bits;
+    uint16_t lanes;
+} dl_dtype_t;
+
+typedef struct dl_tensor {
+    void *data;
+    int32_t device_type, device_id, ndim;
+    dl_dtype_t dtype;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} dl_tensor_t;
+
+typedef struct dl_managed {
+    uint32_t major, minor;
+    void *context;
+    void (*deleter)(struct dl_managed *);
+    uint64_t flags;
+    dl_tensor_t tensor;
+} dl_managed_t;
+
+/* What the capsule in `Tensor.__dlpack_c_exchange_api__` points at. On failure a call sets a Python error. */
+typedef struct dl_exchange {
+    uint32_t major, minor;
+    void *older, *allocate, *export_managed;
+    int (*import_managed)(dl_managed_t *tensor, void **object);
+    int (*borrow)(void *object, dl_tensor_t *tensor);
+} dl_exchange_t;
 
 /* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
 #define ZL_HOOKS(X)                                                                                                    \
@@ -37,7 +74,7 @@ static inline void zl_count_with_gil(zl_pool_t *pool, unsigned counter, uint64_t
         zl_count(pool, counter, amount);
 }
 
-/* module.c */
+/* calls.c */
 void *zl_raise(zl_status_t status, zl_pool_t *pool); /* returns NULL */
 bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
 int zl_take_truth(PyObject *result); /* these two consume `result`, and give -1 for NULL */
@@ -102,7 +139,14 @@ PyObject *zl_known_storage(const zl_lease_t *lease);    /* the storage that this
 /* Makes `storage` the block's storage, unless another thread has been faster. Returns the one that stands. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage);
 
+/* device.c */
+extern int zl_dlpack_gpu;
+int zl_install_devices(PyObject *module);
+/* Unless it returns false, takes over a reference to the block, a use of the pool and a reference to `streams`. */
+bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
+
 /* storage.c */
+extern const dl_exchange_t *zl_exchange;
 int zl_install_storages(PyObject *module);
 zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
 zl_lease_t *zl_copy_of(PyObject *storage);
@@ -111,7 +155,6 @@ PyObject *zl_storage_over(zl_lease_t *lease);
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
 
 /* tensor.c */
-extern const dl_exchange_t *zl_exchange;
 int zl_install_tensors(PyObject *module);
 /* These two give 1, or 0 for a tensor that is not plain. `temporary`: nobody can see the tensor object again. */
 int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /* `first_item` may be NULL */
@@ -143,12 +186,6 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
 size_t zl_plain_bytes(const zl_plain_t *plain);
 void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail); /* the mail takes over its tensors' blocks */
 void zl_plain_clear(zl_plain_t *plain);
-
-/* device.c */
-extern int zl_dlpack_gpu;
-int zl_install_devices(PyObject *module);
-/* Unless it returns false, takes over a reference to the block, a use of the pool and a reference to `streams`. */
-bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);

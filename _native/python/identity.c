@@ -3,7 +3,7 @@
  * The link is torch's own weak reference. It keeps the storage's C++ address from being reused, so that address names
  * the storage. Nothing is told when a storage ends: its record stays until the block's number is next used. And torch
  * can point a storage elsewhere, so a record is believed only while the storage's memory is still the block's. */
-#include "glue.h"
+#include "python/glue.h"
 
 enum { CHUNK_RECORDS = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_RECORDS };
 

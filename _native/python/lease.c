@@ -1,5 +1,5 @@
 /* The Lease type, and the calls that make one. */
-#include "glue.h"
+#include "python/glue.h"
 
 #include <structmember.h>
 

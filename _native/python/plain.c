@@ -1,7 +1,7 @@
 /* Pickling a plain item: a small tree of tuples, lists and dicts, whose leaves are None, bools, numbers, short strings
  * and plain tensors. The result is an ordinary pickle, written without a Pickler and without running any Python.
  * The tensors come first and go into the memo, so the tree can be read in one go that no other thread interrupts. */
-#include "glue.h"
+#include "python/glue.h"
 
 enum { MAX_DEPTH = 16, MAX_SHARED = 64 };
 

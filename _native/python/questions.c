@@ -1,6 +1,6 @@
 /* Asking torch about a tensor or a storage. A send asks a dozen questions, and finding a method by its name costs as
  * much as the answer, so torch's C function is found once and then called directly. */
-#include "glue.h"
+#include "python/glue.h"
 
 struct zl_questions zl_questions = {
 #define TENSOR_QUESTION(question) .question = {.name = #question, .owner = &zl_hooks.tensor_base},

@@ -1,6 +1,6 @@
 /* torch.stack into the pool, for a DataLoader's workers. Torch copies each sample through the cache, which first reads
  * the memory that it is about to overwrite. A large batch is written in half the time without that. */
-#include "glue.h"
+#include "python/glue.h"
 
 enum { GIL_TURN_BYTES = 1 << 20 };
 

@@ -1,9 +1,8 @@
 /* Torch storages over blocks: making one, and moving one into the pool.
  * The DLPack deleter holds the block for as long as torch holds the pointer. */
-#include "glue.h"
+#include "python/glue.h"
 
-#include <unistd.h>
-
+const dl_exchange_t *zl_exchange;
 static PyObject *moving;               /* storage -> the thread that is copying it */
 static PyObject *old_buffer_attribute; /* the name under which a moved storage keeps its old memory alive */
 

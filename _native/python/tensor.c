@@ -1,10 +1,9 @@
 /* The fast path for a plain tensor: on the host, strided, of a common dtype, with no autograd and no attributes.
  * Whatever else a tensor may be is left to _tensors/reduce.py. */
-#include "glue.h"
+#include "python/glue.h"
 
 enum { MAX_DTYPES = 16 };
 
-const dl_exchange_t *zl_exchange;
 static struct dtype {
     PyObject *object; /* torch keeps its dtypes for good */
     unsigned char dlpack_code, item_bytes;

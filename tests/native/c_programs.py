@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sysconfig
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ CORE = sorted(path for path in NATIVE.rglob("*.c") if "python" not in path.relat
 
 CC = shlex.split(os.environ.get("CC", "cc"))
 STRICT = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
+PYTHON = ["-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_path("include")]
 SANITIZED = [*STRICT, "-DZL_FAULTS", "-g1", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 WATCHDOG_S = 100
 

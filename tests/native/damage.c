@@ -2,7 +2,6 @@
  *
  * Shows that the two oracles of the other programs, zl_check() and the byte patterns, can fail. */
 #include "harness.h"
-#include "internal.h"
 
 static zl_pool_t *pool;
 

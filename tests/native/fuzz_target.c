@@ -4,7 +4,6 @@
 
 #include "fuzz_target.h"
 #include "harness.h"
-#include "internal.h"
 
 enum { SPACE_ORDER = 10, MAX_MESSAGE_BYTES = sizeof(zl_handle_t) + sizeof(zl_view_t) };
 

@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 
 #include "harness.h"
-#include "internal.h"
 
 static zl_pool_t *pool;
 static uint32_t blocks[1 << 14];

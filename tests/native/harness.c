@@ -5,8 +5,6 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "internal.h"
-
 char failure_context[128];
 void (*on_step)(const char *);
 
@@ -158,7 +156,7 @@ marked_t claim_marked(zl_pool_t *pool, const parcel_t *parcel) {
 
 zl_port_t new_queue(zl_pool_t *pool, uint64_t capacity) {
     uint32_t queue;
-    EXPECT_OK(zl_alloc(pool, ZL_QUEUE_BYTES, ZL_QUEUE, true, &queue));
+    EXPECT_OK(zl_alloc(pool, sizeof(zl_queue_t), ZL_QUEUE, true, &queue));
     zl_queue_init(pool, queue, capacity);
     return (zl_port_t){.pool = pool, .queue = queue, .bell = -1};
 }

@@ -9,7 +9,9 @@
 #include <sys/types.h>
 #include <unistd.h>
 
-#include "zl.h"
+#include "channels/channels.h"
+#include "device/device.h"
+#include "inspect/inspect.h"
 
 #define KIB UINT64_C(1024)
 #define MIB (KIB * KIB)

@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 
 #include "harness.h"
-#include "internal.h"
 
 enum { SMALL_BYTES = 700, SLOT_BYTES = 16384, LARGE_BYTES = 5 * ZL_PAGE_BYTES + 1, SLAB_BYTES = 1 << 20 };
 enum { REPAIR_STEPS_SAMPLED = 16 };

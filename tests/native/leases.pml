@@ -1,6 +1,6 @@
 /* The lease protocol, for one block and one ticket. Three processes allocate, offer, claim, release, fork and sweep in
- * any order, and up to DEATHS of them die, at any step. It follows journal.c, leases.c, members.c and fork.c in
- * _native/, and proves the design rather than that code. Each BROKEN_ macro takes one rule out. */
+ * any order, and up to DEATHS of them die, at any step. It follows lock.c, leases.c, members.c and fork.c in
+ * _native/pool/, and proves the design rather than that code. Each BROKEN_ macro takes one rule out. */
 #define PROCESSES 3
 #define CHILD 2 /* the process that a fork starts */
 #define DEATHS 2

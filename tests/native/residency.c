@@ -4,7 +4,6 @@
 #include <signal.h>
 
 #include "harness.h"
-#include "internal.h"
 
 static zl_pool_t *pool;
 

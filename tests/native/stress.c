@@ -12,7 +12,6 @@
 #include <sys/wait.h>
 
 #include "harness.h"
-#include "stats.h"
 
 enum { PROCESSES = 3, THREADS = 3, SLOTS = 12, MAX_KILLS = 10000, SENDERS = (PROCESSES + MAX_KILLS) * THREADS };
 enum { QUEUE_CAPACITY = 16, OPERATIONS_BETWEEN_KILLS = 300 };

@@ -1,15 +1,13 @@
 """The C code compiles without a warning, as it is built for users."""
 
 import shutil
-import sysconfig
 
 import pytest
-from c_programs import CC, CORE, NATIVE, STRICT, compile_each
+from c_programs import CC, CORE, NATIVE, PYTHON, STRICT, compile_each
 
 
 def test_every_file_compiles_cleanly(tmp_path):
-    python = ["-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_path("include")]
-    assert compile_each([*CC, *STRICT, "-O2", *python], sorted(NATIVE.rglob("*.c")), tmp_path)
+    assert compile_each([*CC, *STRICT, "-O2", *PYTHON], sorted(NATIVE.rglob("*.c")), tmp_path)
 
 
 def test_the_core_compiles_cleanly_for_arm64(tmp_path):

@@ -1,0 +1,255 @@
+/* A queue is a block whose tickets are its messages. One commit publishes a message and one takes it, so it arrives
+ * whole or not at all. Waiters hold no lock. */
+#include "channels/channels.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+
+enum {
+    RECHECK_NS = 50 * 1000 * 1000, /* the process that should wake us, or that was woken in our place, may be killed */
+    SPIN_NS = 150 * 1000,
+    POLL_NS = 20 * 1000,
+    POLLS_PER_CLOCK = 32,
+    LONE_YIELD_NS = 2000,
+    LOST_TURN_NS = 1000 * 1000,
+    MOST_RESTS = 31,
+    RESTS_AFTER_LOST_TURN = 255,
+};
+
+static zl_queue_t *queue_of(const zl_port_t *port) { return zl_address(port->pool, port->queue); }
+
+void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {
+    *(zl_queue_t *)zl_address(pool, queue) = (zl_queue_t){.capacity = capacity};
+}
+
+static void announce(zl_queue_t *queue, zl_event_t event) {
+    _Atomic uint64_t *word = &queue->events[event];
+    bool all = event == ZL_FINISHED;
+    uint64_t seen = *word, next;
+    do next = (seen < ZL_SLEEPER || all ? 0 : seen / ZL_SLEEPER - 1) * ZL_SLEEPER + (uint32_t)(seen + 1);
+    while (!atomic_compare_exchange_weak(word, &seen, next));
+    ZL_STEP("before wake");
+    /* If nobody was there, those still counted have been killed or have timed out. */
+    if (seen >= ZL_SLEEPER && syscall(SYS_futex, word, FUTEX_WAKE, all ? INT_MAX : 1, NULL, NULL, 0) == 0)
+        atomic_compare_exchange_strong(word, &next, (uint32_t)next);
+}
+
+/* Under the lock and after the commit. A death just before leaves the bell wrong until the next put or get. */
+static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
+    eventfd_t rings;
+    if (!queue->watched) return;
+    if (queue->length)
+        eventfd_write(port->bell, 1);
+    else
+        eventfd_read(port->bell, &rings);
+}
+
+static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
+    zl_pool_t *pool = port->pool;
+    zl_queue_t *queue = queue_of(port);
+    if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
+    ZL_ADD(pool, queue->length, 1);
+    if (!again) ZL_ADD(pool, queue->unfinished, 1);
+    zl_commit(pool);
+    if (ZL_OBSERVED) queue->puts += !again;
+    set_bell(port, queue);
+    return ZL_OK;
+}
+
+static zl_status_t post(zl_port_t *port, uint32_t message, const zl_mail_t *mail) {
+    zl_pool_t *pool = port->pool;
+    for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
+        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
+    zl_status_t status = enqueue(port, message, false);
+    for (size_t i = 0; i < mail->count && !status; i++) zl_drop_lease(pool, mail->blocks[i]);
+    return status;
+}
+
+static zl_status_t post_short(zl_port_t *port, const zl_mail_t *mail) {
+    uint32_t message;
+    zl_status_t status = zl_alloc_locked(port->pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
+    if (status) return status;
+    memcpy(zl_address(port->pool, message), mail->bytes, mail->short_bytes);
+    status = post(port, message, mail);
+    zl_drop_lease(port->pool, message);
+    return status;
+}
+
+zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
+    zl_queue_t *queue = queue_of(port);
+    zl_status_t status = zl_lock_as_member(port->pool);
+    if (status) return status;
+    if (queue->length >= queue->capacity)
+        status = ZL_AGAIN;
+    else if (!mail->message)
+        status = post_short(port, mail);
+    else if (!(status = post(port, mail->message, mail)))
+        zl_drop_lease(port->pool, mail->message);
+    zl_unlock(port->pool);
+    if (!status) announce(queue, ZL_READABLE);
+    return status;
+}
+
+zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
+    zl_lock(port->pool);
+    zl_status_t status = enqueue(port, message, true);
+    zl_unlock(port->pool);
+    announce(queue_of(port), ZL_READABLE);
+    return status;
+}
+
+/* The message keeps its tickets, so that going back needs no block and only the one ticket that it came by. */
+static void lease_contents(zl_pool_t *pool, zl_mail_t *mail) {
+    uint32_t ticket = pool->blocks[mail->message].first;
+    for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
+        zl_add_lease(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
+}
+
+/* A get follows a chain of records that the sender's core wrote last, and waits for each in turn. Records are reused
+ * last in, first out, so the next message mostly has the same ones, and they can all be fetched at once. */
+static void note_trail(zl_port_t *port, const zl_ticket_t *ticket) {
+    const zl_pool_t *pool = port->pool;
+    const zl_block_t *message = &pool->blocks[ticket->block];
+    const zl_ticket_t *inner = &pool->tickets[message->first];
+    const zl_block_t *block = &pool->blocks[inner->block];
+    const char *bytes = zl_address(pool, ticket->block);
+    const void *lines[] = {
+        ticket, message, &pool->pages[message->run], bytes, bytes + 64, inner, block, &pool->header->heap,
+    };
+    _Static_assert(sizeof lines == sizeof port->trail, "the trail has room for each line");
+    for (size_t i = 0; i < sizeof lines / sizeof *lines; i++)
+        atomic_store_explicit(&port->trail[i], lines[i], memory_order_relaxed);
+}
+
+static void prefetch_trail(const zl_port_t *port) {
+    for (size_t i = 0; i < sizeof port->trail / sizeof *port->trail; i++)
+        zl_prefetch(atomic_load_explicit(&port->trail[i], memory_order_relaxed));
+}
+
+zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
+    zl_pool_t *pool = port->pool;
+    zl_queue_t *queue = queue_of(port);
+    prefetch_trail(port);
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    uint32_t ticket = pool->blocks[port->queue].first;
+    if (ticket) {
+        note_trail(port, &pool->tickets[ticket]);
+        mail->message = pool->tickets[ticket].block;
+        ZL_SUB(pool, queue->length, 1);
+        zl_add_lease(pool, mail->message, ticket);
+    }
+    set_bell(port, queue);
+    if (ticket) lease_contents(pool, mail);
+    bool bounded = queue->capacity != UINT64_MAX;
+    zl_unlock(pool);
+    if (ticket && bounded) announce(queue, ZL_WRITABLE);
+    return ticket ? ZL_OK : ZL_AGAIN;
+}
+
+void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail) {
+    for (size_t i = 0; i < mail->count; i++) zl_release(pool, mail->blocks[i]);
+    if (mail->message) zl_release(pool, mail->message);
+}
+
+zl_status_t zl_queue_task_done(zl_port_t *port) {
+    zl_queue_t *queue = queue_of(port);
+    zl_lock(port->pool);
+    uint64_t unfinished = queue->unfinished;
+    if (unfinished) ZL_SUB(port->pool, queue->unfinished, 1);
+    if (unfinished == 1) ZL_ADD(port->pool, queue->finishes, 1);
+    zl_unlock(port->pool);
+    if (unfinished == 1) announce(queue, ZL_FINISHED);
+    return unfinished ? ZL_OK : ZL_NO_TASKS;
+}
+
+static uint64_t read_committed(zl_pool_t *pool, const uint64_t *field) {
+    zl_lock(pool);
+    uint64_t value = *field;
+    zl_unlock(pool);
+    return value;
+}
+
+uint64_t zl_queue_length(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->length); }
+uint64_t zl_queue_unfinished(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->unfinished); }
+
+bool zl_queue_is_full(zl_port_t *port) { return zl_queue_length(port) >= queue_of(port)->capacity; }
+
+uint32_t zl_queue_finishes(zl_port_t *port) {
+    zl_lock(port->pool);
+    uint32_t finishes = queue_of(port)->finishes;
+    zl_unlock(port->pool);
+    return finishes;
+}
+
+/* The bell costs a system call for each message, so it is kept only for a queue that somebody selects on. */
+void zl_queue_watch(zl_port_t *port) {
+    zl_queue_t *queue = queue_of(port);
+    zl_lock(port->pool);
+    ZL_SET(port->pool, queue->watched, 1);
+    zl_commit(port->pool);
+    set_bell(port, queue);
+    zl_unlock(port->pool);
+}
+
+uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)queue_of(port)->events[event]; }
+
+bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event) {
+    const zl_queue_t *queue = queue_of(port);
+    uint64_t length = __atomic_load_n(&queue->length, __ATOMIC_RELAXED);
+    return event == ZL_READABLE ? length > 0 : event != ZL_WRITABLE || length < queue->capacity;
+}
+
+/* True once the epoch has passed. */
+static bool poll_epoch(_Atomic uint64_t *word, uint32_t epoch, uint64_t until_ns) {
+    for (unsigned turn = 1; (uint32_t)*word == epoch; turn++) {
+        if (turn % POLLS_PER_CLOCK == 0 && zl_now_ns() >= until_ns) return false;
+        zl_pause();
+    }
+    return true;
+}
+
+/* The spin yields. If the other side shares our core it runs at once, and since both stay runnable the scheduler soon
+ * parts them; two processes that wake each other in turn can stay on one core for good, with another one idle.
+ * While yields come straight back, the core is ours, and polling between them sees a message sooner.
+ * Each miss doubles the number of waits that go straight to sleep. A yield that lost a whole turn to some busy process
+ * costs far more, so it earns a long rest. */
+static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64_t timeout_ns) {
+    uint32_t rests_left = port->rests_left;
+    if (rests_left) {
+        port->rests_left = rests_left - 1;
+        return false;
+    }
+    uint64_t start_ns = zl_now_ns(), now_ns = start_ns, end_ns = start_ns + zl_min(timeout_ns, SPIN_NS);
+    bool changed;
+    while (!(changed = port->has_core ? poll_epoch(word, epoch, now_ns + POLL_NS) : (uint32_t)*word != epoch) &&
+           now_ns < end_ns) {
+        uint64_t yielded_ns = zl_now_ns();
+        sched_yield();
+        now_ns = zl_now_ns();
+        port->has_core = now_ns - yielded_ns < LONE_YIELD_NS;
+    }
+    bool lost_turn = now_ns - start_ns > LOST_TURN_NS;
+    uint32_t rests = changed && !lost_turn ? 0 : 2 * port->rests + 1;
+    if (rests || port->rests)
+        port->rests_left = port->rests = (uint32_t)zl_min(rests, lost_turn ? RESTS_AFTER_LOST_TURN : MOST_RESTS);
+    return changed;
+}
+
+static bool add_sleepers(_Atomic uint64_t *word, uint32_t epoch, uint64_t amount) {
+    uint64_t seen = *word;
+    while ((uint32_t)seen == epoch)
+        if (atomic_compare_exchange_weak(word, &seen, seen + amount)) return true;
+    return false;
+}
+
+void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns) {
+    _Atomic uint64_t *word = &queue_of(port)->events[event];
+    if (spin(port, word, epoch, timeout_ns) || !add_sleepers(word, epoch, ZL_SLEEPER)) return;
+    ZL_STEP("asleep");
+    struct timespec timeout = {0, (long)zl_min(timeout_ns, RECHECK_NS)};
+    if (syscall(SYS_futex, word, FUTEX_WAIT, epoch, &timeout, NULL, 0)) add_sleepers(word, epoch, -ZL_SLEEPER);
+}

@@ -1,0 +1,235 @@
+/* Who holds what, and what waits unread.
+ *
+ * The tables change while they are read. So each record is copied before it is judged, each index is checked against
+ * the glimpse's own bounds, and no list is followed: the tables are scanned in order. */
+#include "inspect/inspect.h"
+
+enum { COPY_ATTEMPTS = 8 };
+
+/* Keeps the compiler from reading the shared record again in place of the copy. */
+static void copy_once(void *to, const void *from, size_t size_bytes) {
+    memcpy(to, from, size_bytes);
+    __asm__ volatile("" : : "r"(to) : "memory");
+    atomic_thread_fence(memory_order_acquire);
+}
+
+/* False if a sweep moved a dead member's counts in between, so that they may be in both copies or in neither. */
+static bool copy_header_and_members(zl_pool_t *glimpse, const zl_pool_t *pool, uint32_t members_end) {
+    zl_header_t *header = glimpse->header;
+    copy_once(header, pool->header, sizeof *header);
+    for (uint32_t index = 0; index < members_end; index++) {
+        copy_once(&glimpse->members[index], &pool->members[index], offsetof(zl_member_t, journal));
+        glimpse->members[index].journal.length = 0;
+    }
+    return !memcmp(header->departed_counters, pool->header->departed_counters, sizeof header->departed_counters);
+}
+
+zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
+    uint32_t members_end = (uint32_t)zl_min(zl_max(pool->header->members_end, 1), ZL_MAX_MEMBERS);
+    zl_pool_t *glimpse = malloc(sizeof *glimpse);
+    if (!glimpse) return NULL;
+    copy_once(glimpse, pool, sizeof *glimpse);
+    zl_header_t *header = glimpse->header = aligned_alloc(_Alignof(zl_header_t), sizeof *header);
+    glimpse->members = aligned_alloc(_Alignof(zl_member_t), members_end * sizeof(zl_member_t));
+    if (!header || !glimpse->members) {
+        zl_free_glimpse(glimpse);
+        return NULL;
+    }
+    for (int attempt = 0; attempt < COPY_ATTEMPTS; attempt++)
+        if (copy_header_and_members(glimpse, pool, members_end)) break;
+    glimpse->member = 0;
+    glimpse->forking = false;
+    pthread_mutex_init(&header->mutex, NULL);
+    header->to_free = 0; /* or taking the lock would start to free them */
+    header->members_end = members_end;
+    header->blocks_end = (uint32_t)zl_min(header->blocks_end, pool->max_blocks);
+    header->tickets_end = (uint32_t)zl_min(header->tickets_end, pool->max_tickets);
+    return glimpse;
+}
+
+void zl_free_glimpse(zl_pool_t *glimpse) {
+    free(glimpse->header);
+    free(glimpse->members);
+    free(glimpse);
+}
+
+typedef struct walk {
+    const zl_pool_t *pool;
+    zl_census_t *census;
+    uint32_t *row_of; /* for a queue, a scope or an unread message: the index of its backlog + 1 */
+} walk_t;
+
+static zl_block_t block_at(const walk_t *walk, uint32_t index) {
+    zl_block_t block = {0};
+    if (index < walk->pool->header->blocks_end) copy_once(&block, &walk->pool->blocks[index], sizeof block);
+    if (!block.references) block.kind = 0;
+    return block;
+}
+
+/* Its `block` is 0 if the ticket has ended. */
+static zl_ticket_t ticket_at(const walk_t *walk, uint32_t index) {
+    const zl_header_t *header = walk->pool->header;
+    zl_ticket_t ticket = {0};
+    if (index < header->tickets_end) copy_once(&ticket, &walk->pool->tickets[index], sizeof ticket);
+    return ticket.block && ticket.block < header->blocks_end && ticket.owner < header->blocks_end ? ticket
+                                                                                                  : (zl_ticket_t){0};
+}
+
+static zl_backlog_row_t *backlog_of(const walk_t *walk, uint32_t block) {
+    return walk->row_of[block] ? &walk->census->backlogs[walk->row_of[block] - 1] : NULL;
+}
+
+/* Copies the start of a block. False if the block has gone meanwhile, and the bytes may be someone else's. */
+static bool read_start(const walk_t *walk, uint32_t index, const zl_block_t *block, void *to, size_t size_bytes) {
+    if (block->offset > (uint64_t)walk->pool->space_pages * ZL_PAGE_BYTES - size_bytes) return false;
+    copy_once(to, walk->pool->data + block->offset, size_bytes);
+    zl_block_t now = block_at(walk, index);
+    return now.kind == block->kind && now.generation == block->generation;
+}
+
+static bool read_queue(const walk_t *walk, const zl_block_t *block, zl_backlog_row_t *row) {
+    zl_queue_t queue;
+    if (!read_start(walk, row->block, block, &queue, sizeof queue)) return false;
+    row->messages = queue.length;
+    row->capacity = queue.capacity;
+    row->puts = queue.puts;
+    return queue.length <= walk->pool->max_tickets; /* a new queue has the block's old bytes for a moment */
+}
+
+static void count_slab(const walk_t *walk, uint32_t index, const zl_block_t *block) {
+    struct {
+        uint64_t size_bytes;
+        uint32_t device, use, shift, blocks;
+    } slab;
+    _Static_assert(sizeof slab == offsetof(zl_slab_t, heap), "this is how a zl_slab_t starts");
+    if (read_start(walk, index, block, &slab, sizeof slab) && slab.blocks && slab.device < ZL_MAX_DEVICES)
+        walk->census->used_slab_bytes[slab.device] += slab.size_bytes;
+}
+
+static bool scan_blocks(walk_t *walk) {
+    zl_census_t *census = walk->census;
+    for (uint32_t index = ZL_ROOT + 1, room = 0; index < walk->pool->header->blocks_end; index++) {
+        zl_block_t block = block_at(walk, index);
+        if (block.kind == ZL_SLAB && block.state == ZL_IN_SERVICE) count_slab(walk, index, &block);
+        if (block.kind != ZL_QUEUE && !(block.kind == ZL_SCOPE && block.first)) continue;
+        zl_backlog_row_t row = {.block = index, .generation = block.generation};
+        row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.state == ZL_SNAPSHOT ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
+        if (block.kind == ZL_QUEUE && !read_queue(walk, &block, &row)) continue;
+        if (census->backlog_count == room) {
+            zl_backlog_row_t *rows = realloc(census->backlogs, (room = 2 * room + 16) * sizeof row);
+            if (!rows) return false;
+            census->backlogs = rows;
+        }
+        census->backlogs[census->backlog_count++] = row;
+        walk->row_of[index] = census->backlog_count;
+    }
+    return true;
+}
+
+static void add_holder(zl_backlog_row_t *row, int64_t pid) {
+    if (row->holders < ZL_NAMED_HOLDERS) row->pids[row->holders] = pid;
+    row->holders++;
+}
+
+static void count_holds(const walk_t *walk, zl_member_row_t *row) {
+    for (uint32_t word = 0; word < zl_hold_words(walk->pool); word++) {
+        uint64_t bits = __atomic_load_n(&zl_holds(walk->pool, row->slot)[word], __ATOMIC_RELAXED);
+        for (; bits; bits &= bits - 1) {
+            uint32_t index = word * 64 + zl_lowest_bit(bits);
+            zl_block_t block = block_at(walk, index);
+            if (zl_is_payload(block.kind)) {
+                row->held_bytes += block.size_bytes;
+                row->sole_bytes += block.references == 1 ? block.size_bytes : 0;
+                row->held_blocks++;
+            } else if (block.kind == ZL_DEVICE_DATA) {
+                row->gpu_bytes += block.size_bytes;
+            } else if (block.kind && row->alive && backlog_of(walk, index)) {
+                add_holder(backlog_of(walk, index), row->pid);
+            }
+        }
+    }
+}
+
+static void count_members(const walk_t *walk) {
+    int fd = zl_descriptor(walk->pool);
+    for (uint32_t index = 0; index < walk->pool->header->members_end; index++) {
+        const zl_member_t *member = &walk->pool->members[index];
+        if (index && !member->taken) continue;
+        zl_member_row_t row = {.pid = member->pid, .slot = index, .alive = index && !zl_is_dead(fd, index)};
+        for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) row.counters[counter] = member->counters[counter];
+        count_holds(walk, &row);
+        if (index || row.held_blocks || row.gpu_bytes) walk->census->members[walk->census->member_count++] = row;
+        zl_backlog_row_t *outbox = backlog_of(walk, ticket_at(walk, member->outbox_ticket).block);
+        if (!outbox || outbox->kind != ZL_IN_SCOPE) continue;
+        outbox->kind = row.alive ? ZL_IN_OUTBOX : ZL_IN_ORPHANED_OUTBOX;
+        add_holder(outbox, row.pid);
+    }
+}
+
+/* A message's tensors count for its queue, so this goes before count_tensors(). */
+static void count_messages(const walk_t *walk) {
+    for (uint32_t index = 1; index < walk->pool->header->tickets_end; index++) {
+        zl_ticket_t ticket = ticket_at(walk, index);
+        zl_backlog_row_t *owner = backlog_of(walk, ticket.owner), *named = backlog_of(walk, ticket.block);
+        if (ticket.owner == ZL_ROOT && ticket.orphaned_ns && named && named->kind == ZL_IN_SCOPE)
+            named->kind = ZL_IN_ORPHANED_OUTBOX;
+        if (!owner || named || owner->kind != ZL_IN_QUEUE) continue;
+        zl_block_t message = block_at(walk, ticket.block);
+        if (message.kind != ZL_MESSAGE) continue;
+        walk->row_of[ticket.block] = walk->row_of[ticket.owner];
+        owner->bytes += message.size_bytes;
+        walk->census->unread_bytes += message.size_bytes;
+    }
+}
+
+static int compare_pairs(const void *a, const void *b) {
+    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+/* Sorting the pairs of block and backlog brings the repeats of each together. */
+static bool count_tensors(const walk_t *walk) {
+    uint64_t *pairs = malloc((walk->pool->header->tickets_end + 1) * sizeof *pairs);
+    size_t count = 0;
+    if (!pairs) return false;
+    for (uint32_t index = 1; index < walk->pool->header->tickets_end; index++) {
+        zl_ticket_t ticket = ticket_at(walk, index);
+        if (walk->row_of[ticket.owner])
+            pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
+    }
+    qsort(pairs, count, sizeof *pairs, compare_pairs);
+    for (size_t i = 0, last_unread = 0; i < count; i++) {
+        uint32_t index = (uint32_t)(pairs[i] >> 32);
+        zl_block_t block = block_at(walk, index);
+        if (block.kind != ZL_DATA && block.kind != ZL_DEVICE_DATA) continue;
+        zl_backlog_row_t *row = &walk->census->backlogs[(uint32_t)pairs[i]];
+        row->tensors++;
+        if (!i || pairs[i] != pairs[i - 1]) row->bytes += block.size_bytes;
+        if (row->kind == ZL_IN_SNAPSHOT || index == last_unread) continue;
+        walk->census->unread_bytes += block.size_bytes;
+        last_unread = index;
+    }
+    free(pairs);
+    return true;
+}
+
+zl_census_t *zl_census(const zl_pool_t *glimpse) {
+    zl_census_t *census = calloc(1, sizeof *census);
+    if (!census) return NULL;
+    walk_t walk = {glimpse, census, calloc(glimpse->header->blocks_end + 1, sizeof(uint32_t))};
+    census->members = calloc(glimpse->header->members_end, sizeof *census->members);
+    bool done = walk.row_of && census->members && scan_blocks(&walk);
+    if (done) {
+        count_members(&walk);
+        count_messages(&walk);
+        done = count_tensors(&walk);
+    }
+    free(walk.row_of);
+    if (!done) zl_free_census(census);
+    return done ? census : NULL;
+}
+
+void zl_free_census(zl_census_t *census) {
+    free(census->members);
+    free(census->backlogs);
+    free(census);
+}

@@ -1,0 +1,62 @@
+/* Verifies the invariants of devices and slabs from scratch, as check.c does for the rest. */
+#include "inspect/inspect.h"
+
+typedef struct extent {
+    uint64_t start, end;
+} extent_t;
+
+static int compare_starts(const void *a, const void *b) {
+    uint64_t left = ((const extent_t *)a)->start, right = ((const extent_t *)b)->start;
+    return (left > right) - (left < right);
+}
+
+static const char *check_slab(const zl_pool_t *pool, uint32_t index, extent_t *extents, zl_device_t *sum) {
+    const zl_slab_t *slab = zl_slab_at(pool, index);
+    uint32_t blocks = 0, placed = 0;
+    for (const zl_block_t *block = pool->blocks + 1; block < pool->blocks + pool->header->blocks_end; block++) {
+        if (!block->references || block->slab != index) continue;
+        uint64_t start = block->offset - zl_slab_base(pool, index);
+        REQUIRE(block->kind == (slab->device == ZL_PINNED ? ZL_DATA : ZL_DEVICE_DATA));
+        REQUIRE(start < slab->size_bytes && block->size_bytes <= slab->size_bytes - start);
+        blocks++;
+        if (block->run == ZL_NO_PAGE) continue;
+        REQUIRE(start % 512 == 0 && block->run < ZL_SLAB_HEAP_PAGES && slab->pages[block->run].tag >= ZL_RUN_USED);
+        extents[placed++] = (extent_t){start, start + block->size_bytes};
+        sum->live_bytes += block->size_bytes;
+    }
+    REQUIRE(blocks == slab->blocks);
+    qsort(extents, placed, sizeof *extents, compare_starts);
+    for (uint32_t i = 1; i < placed; i++) REQUIRE(extents[i - 1].end <= extents[i].start);
+    sum->live_blocks += placed;
+    sum->resident_bytes += slab->size_bytes;
+    return NULL;
+}
+
+static const char *check_device(const zl_pool_t *pool, uint32_t index, extent_t *extents) {
+    const zl_device_t *device = &pool->header->devices[index];
+    zl_device_t sum = {0};
+    for (uint32_t ticket = device->scope ? pool->blocks[device->scope].first : 0; ticket;
+         ticket = pool->tickets[ticket].next) {
+        uint32_t slab = pool->tickets[ticket].block;
+        REQUIRE(pool->blocks[slab].kind == ZL_SLAB && pool->blocks[slab].state == ZL_IN_SERVICE);
+        REQUIRE(zl_slab_at(pool, slab)->device == index);
+        const char *fault = check_slab(pool, slab, extents, &sum);
+        if (fault) return fault;
+    }
+    REQUIRE(sum.live_bytes == device->live_bytes && sum.live_blocks == device->live_blocks);
+    REQUIRE(sum.resident_bytes == device->resident_bytes);
+    return NULL;
+}
+
+const char *zl_check_slabs(const zl_pool_t *pool) {
+    for (const zl_block_t *block = pool->blocks + 1; block < pool->blocks + pool->header->blocks_end; block++) {
+        if (!block->references || !block->slab) continue;
+        REQUIRE(block->slab < pool->header->blocks_end && pool->blocks[block->slab].references);
+        REQUIRE(pool->blocks[block->slab].state == ZL_IN_SERVICE);
+    }
+    extent_t *extents = malloc(pool->header->blocks_end * sizeof *extents);
+    const char *fault = extents ? NULL : "no memory for the check";
+    for (uint32_t device = 0; !fault && device < ZL_MAX_DEVICES; device++) fault = check_device(pool, device, extents);
+    free(extents);
+    return fault;
+}

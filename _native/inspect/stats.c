@@ -1,0 +1,54 @@
+/* Counting and reporting. Reading takes no lease and needs no membership. */
+#include "inspect/inspect.h"
+
+void zl_mark_snapshot(zl_pool_t *pool, uint32_t scope) { pool->blocks[scope].state = ZL_SNAPSHOT; }
+
+void zl_stats(zl_pool_t *pool, zl_stats_t *stats) {
+    const zl_header_t *header = pool->header;
+    zl_lock(pool);
+    *stats = (zl_stats_t){
+        .live_bytes = header->heap.live_bytes,
+        .live_blocks = header->heap.live_blocks,
+        .peak_bytes = header->heap.peak_bytes,
+        .used_bytes = header->heap.used_pages * ZL_PAGE_BYTES,
+        .resident_bytes = header->resident_pages * ZL_PAGE_BYTES,
+        .space_bytes = (uint64_t)pool->space_pages * ZL_PAGE_BYTES,
+        .max_blocks = pool->max_blocks,
+    };
+    for (unsigned counter = 0; counter < ZL_COUNTERS; counter++)
+        stats->counters[counter] = header->departed_counters[counter];
+    for (uint32_t index = 0; index < header->members_end; index++) {
+        stats->members += pool->members[index].taken;
+        for (unsigned counter = 0; counter < ZL_COUNTERS; counter++)
+            stats->counters[counter] += pool->members[index].counters[counter];
+    }
+    zl_unlock(pool);
+}
+
+static bool is_on(const zl_pool_t *pool, const zl_block_t *block, int device) {
+    if (device == ZL_HOST) return zl_is_payload(block->kind);
+    return block->slab && zl_slab_at(pool, block->slab)->device == (uint32_t)device;
+}
+
+static zl_holder_t holder(const zl_pool_t *pool, uint32_t member, int device) {
+    zl_holder_t total = {.pid = pool->members[member].pid};
+    for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
+        for (uint64_t bits = zl_holds(pool, member)[word]; bits; bits &= bits - 1) {
+            const zl_block_t *block = &pool->blocks[word * 64 + zl_lowest_bit(bits)];
+            if (!is_on(pool, block, device)) continue;
+            total.held_bytes += block->size_bytes;
+            total.held_blocks++;
+        }
+    }
+    return total;
+}
+
+size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBERS]) {
+    size_t count = 0;
+    for (uint32_t member = 1; member < pool->header->members_end; member++) {
+        zl_lock(pool);
+        if (pool->members[member].taken && (holders[count] = holder(pool, member, device)).held_blocks) count++;
+        zl_unlock(pool);
+    }
+    return count;
+}

@@ -1,0 +1,306 @@
+/* Everything on which two processes must agree: the pool's file, and the handles that name its blocks.
+ *
+ * Offers: the shared types and constants, where each lies in the file, and reading and writing handles.
+ * Needs: base.
+ * Locking: no call here takes or needs a lock. In the file, one robust mutex guards every record that is not atomic.
+ *
+ * The file holds indices and offsets, never pointers. Its sections, in order:
+ *
+ *   header | members | hold bitmaps | blocks | tickets | page records | resident bitmap | collapse hints | data
+ *
+ * Each store to a record is first noted in an undo journal (records/records.h). So a death inside the lock leaves the
+ * state of the last commit, and every invariant below holds at each commit.
+ *
+ * A type or constant that is stored in the file or in a handle belongs in this header, and any change to one needs a
+ * new ZL_LAYOUT_VERSION.
+ *
+ * The words:
+ *   pool       the shared memory file
+ *   member     a process that is enrolled in a pool
+ *   block      one allocation, with a count of the references to it
+ *   hold       a member's reference to a block: one bit in the member's bitmap
+ *   lease      one user of a hold inside its process. The hold ends with the last lease
+ *   ticket     a reference that is owned by another block, and ends with it
+ *   scope      a block with no bytes, which only owns tickets
+ *   outbox     the scope for the tickets that a member sends by a channel that is not ours, such as a pipe
+ *   handle     the bytes that name a block, and perhaps a ticket, to another process
+ *   run        consecutive pages that the allocator treats as one
+ *   span       a run that is cut into equal slots for small blocks
+ *   resident   a page that has memory behind it. Warming makes a cold page resident, and punching makes it cold
+ *   huge page  2 MiB of the data area, the unit in which pages are warmed
+ *   slab       an allocation of GPU memory or of pinnable host memory, which has blocks inside it */
+#ifndef ZL_LAYOUT_H
+#define ZL_LAYOUT_H
+
+#include <pthread.h>
+
+#include "base/base.h"
+
+/* cffi: begin */
+enum { ZL_LAYOUT_VERSION = 3 };
+enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
+enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */
+
+typedef enum zl_kind {
+    ZL_DATA = 1,    /* a user's bytes */
+    ZL_MESSAGE,     /* one queue item; it owns a ticket for each block that it mentions */
+    ZL_QUEUE,       /* a zl_queue_t; its tickets are the unread messages, oldest first */
+    ZL_SCOPE,       /* no bytes: it only owns tickets */
+    ZL_SLAB,        /* a zl_slab_t, and for a pinned slab then its memory */
+    ZL_DEVICE_DATA, /* a user's bytes on a GPU */
+    ZL_PROGRESS     /* counters that a process's GPU streams write */
+} zl_kind_t;
+
+typedef enum zl_counter {
+    ZL_TENSORS_SENT,
+    ZL_BYTES_COPIED,
+    ZL_BYTES_NOT_COPIED,
+    ZL_LEASES_RECOVERED, /* holds on tensors and messages that were taken back from dead members */
+    ZL_REPAIRS,
+    ZL_INTEGRITY_FAILURES,
+    ZL_FALLBACKS = 24 /* from here on, one counter for each reason. The first: a forked child could not be enrolled */
+} zl_counter_t;
+
+typedef struct zl_settings {
+    uint64_t limit_bytes;
+    uint64_t cache_limit_bytes; /* free pages that may stay resident */
+    uint64_t reserved_bytes;    /* free pages that stay resident whatever the cache limit */
+    uint64_t grace_ns;          /* how long a dead sender's outbox lasts */
+    uint64_t verify;            /* whether Python sends a checksum of each tensor's bytes */
+    uint64_t pin;               /* whether DataLoader workers allocate from pinned slabs */
+} zl_settings_t;
+
+typedef enum zl_slab_use {
+    ZL_SLAB_SHARED, /* serves any block */
+    ZL_SLAB_FITTED, /* made for one large block; a much smaller one would keep all of it from being freed */
+    ZL_SLAB_LENT    /* a segment of torch's allocator, which decides what lies where */
+} zl_slab_use_t;
+
+/* A GPU, or pinned host memory. Its scope owns a ticket for each of its slabs that is in service.
+ * Invariant: resident_bytes is the size of those slabs, and the live figures sum their blocks, without windows. */
+typedef struct zl_device {
+    uint64_t uuid[2];
+    uint64_t limit_bytes, cache_limit_bytes, reserved_bytes;
+    uint64_t live_bytes, live_blocks, peak_bytes, resident_bytes;
+    uint64_t retirements; /* slabs taken out of service. A process checks its mappings only when this has changed */
+    uint32_t scope;       /* 0: this record is unused */
+} zl_device_t;
+/* cffi: end */
+
+#define ZL_MAGIC UINT64_C(0x6b6e696c6f72657a) /* "zerolink" */
+#define ZL_NO_PAGE UINT32_MAX
+
+enum {
+    ZL_MIN_SPACE_ORDER = 10,
+    ZL_MAX_BLOCKS = 1 << 24,
+    ZL_ORDERS = 31,
+    ZL_CLASSES = 28,
+    ZL_SMALL_BYTES = 16384, /* the largest size class */
+    ZL_SPAN_BYTES = 65536,  /* the largest span */
+    ZL_JOURNAL_ENTRIES = 1023,
+    ZL_ROOT = 1, /* the scope that owns a ticket for each outbox and for each device's scope */
+};
+
+/* The record of a page that starts a run. Every other page's tag is 0. A free run has 2^order pages.
+ * Invariant: the runs tile the data area, and no free run has a free buddy of its own order. */
+enum { ZL_RUN_FREE = 0x100, ZL_RUN_USED = 0x200, ZL_RUN_SPAN = 0x300, ZL_RUN_DETAIL = 0xff };
+typedef struct zl_page {
+    uint32_t tag;        /* ZL_RUN_FREE | order, ZL_RUN_USED, or ZL_RUN_SPAN | size class */
+    uint32_t pages;      /* the length of a run that is in use */
+    uint32_t next, prev; /* among the free runs of an order, or the spans of a class that have a free slot */
+    uint64_t free_slots; /* of a span, a bit for each */
+} zl_page_t;
+
+/* An allocator over offsets. It never touches the memory that it hands out. */
+typedef struct zl_heap {
+    uint64_t live_bytes, live_blocks, peak_bytes, used_pages;
+    uint32_t nonempty_orders; /* bit n: free_runs[n] is not empty */
+    /* The run of the last large block that was freed. It is left whole, so that the next block of the same length need
+     * not split or merge anything. It is resident and tagged ZL_RUN_USED, but it does not count in `used_pages`.
+     * A slab's heap keeps none. */
+    uint32_t kept_run;
+    uint32_t free_runs[ZL_ORDERS];
+    uint32_t spans[ZL_CLASSES];
+} zl_heap_t;
+
+/* Invariant: references == members that hold the block + tickets that name it (+ 1 for ZL_ROOT).
+ * At 0 the block is on the header's `free_blocks` list, or on `to_free` until the tickets that it owns have ended.
+ * Order: a receiver sets its hold and ends the ticket in one commit, so the count never passes through 0. */
+enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED }; /* the states of a ZL_SLAB block */
+enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose tickets keep a published object */
+typedef struct zl_block {
+    _Alignas(64) uint64_t offset; /* from the start of the data area; for ZL_DEVICE_DATA, from that of its slab */
+    uint64_t size_bytes;
+    uint64_t generation; /* changes with each reuse of this record */
+    uint32_t references;
+    uint32_t kind;
+    uint32_t run;         /* the first page of the run or span in which the bytes lie */
+    uint32_t first, last; /* the tickets that this block owns */
+    uint32_t next;        /* on `free_blocks` or `to_free` */
+    uint32_t slab;        /* the ZL_SLAB block whose heap `run` belongs to, or 0 for the pool's own */
+    uint32_t state;
+} zl_block_t;
+
+/* The bytes of a ZL_SLAB block. Its heap counts in units of 2^shift bytes, so one size of record serves every slab.
+ * Invariant: `blocks` counts the live blocks that lie in the slab, and it stays in service while that is above 0.
+ * A window is a block over memory that torch's allocator has placed. Its run is ZL_NO_PAGE, and the heap ignores it. */
+enum { ZL_SLAB_HEAP_PAGES = 2048 };
+typedef struct zl_slab {
+    uint64_t size_bytes;
+    uint32_t device, use, shift, blocks;
+    zl_heap_t heap;
+    zl_page_t pages[ZL_SLAB_HEAP_PAGES];
+} zl_slab_t;
+_Static_assert(sizeof(zl_slab_t) <= ZL_SLAB_RECORD_BYTES, "a pinned slab's memory starts after its record");
+
+/* A reference to `block` that belongs to the block `owner`. It ends when a receiver claims it, or with its owner. */
+typedef struct zl_ticket {
+    uint32_t block; /* 0: this record is free */
+    uint32_t owner;
+    uint32_t next, prev;
+    uint64_t serial;      /* changes with each reuse of this record */
+    uint64_t orphaned_ns; /* on the ticket for an outbox: when its member was found dead */
+} zl_ticket_t;
+
+typedef struct zl_undo {
+    uint64_t where; /* an offset in the file; the low bit is set for 8 bytes and clear for 4 */
+    uint64_t old;
+} zl_undo_t;
+
+typedef struct zl_journal {
+    _Alignas(16) uint64_t length;
+    zl_undo_t entries[ZL_JOURNAL_ENTRIES];
+} zl_journal_t;
+
+/* Member n is alive while byte n of the file is locked. Each has its own journal, which stays in its core's cache.
+ * Member 0 is no process. Processes that are not enrolled use its journal and counters, and its holds never end. */
+enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS }; /* each process that maps the pool has a shared lock on this byte */
+typedef struct zl_member {
+    _Alignas(64) uint32_t taken;
+    uint32_t outbox_ticket; /* ZL_ROOT's ticket for this member's outbox, or 0 until it needs one */
+    _Atomic int32_t pid;    /* never the test of life: pids are reused */
+    uint32_t uses_gpu;
+    uint64_t found_dead_ns;
+    _Atomic uint64_t counters[ZL_COUNTERS];
+    zl_journal_t journal;
+} zl_member_t;
+
+/* The bytes of a ZL_QUEUE block. Invariant: length == the number of tickets that the block owns. */
+typedef enum zl_event { ZL_READABLE, ZL_WRITABLE, ZL_FINISHED, ZL_EVENTS } zl_event_t;
+#define ZL_SLEEPER (UINT64_C(1) << 32)
+typedef struct zl_queue {
+    uint64_t capacity, length;
+    uint64_t unfinished; /* puts that no task_done() has answered */
+    uint64_t puts;       /* for reports only, so not journalled */
+    uint32_t watched;    /* whether somebody selects on the queue's eventfd */
+    uint32_t finishes;   /* how often `unfinished` has come down to 0 */
+    /* The low half, the epoch, counts the event and is a futex. The high half counts those who sleep on it, and may be
+     * too high after a death. Both change without the lock. */
+    _Atomic uint64_t events[ZL_EVENTS];
+} zl_queue_t;
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
+
+typedef struct zl_header {
+    uint64_t magic; /* this and `version` stay in place in every layout */
+    uint32_t version;
+    uint32_t space_order; /* the data area has 2^space_order pages */
+    uint64_t id;
+    zl_settings_t settings;
+
+    _Alignas(64) pthread_mutex_t mutex;
+    uint32_t writer;  /* the member whose journal is in use under the mutex */
+    uint32_t to_free; /* a list of blocks that have no reference left, but still own tickets */
+
+    _Alignas(64) uint32_t free_blocks;
+    uint32_t free_tickets;
+    zl_heap_t heap;
+
+    _Alignas(64) uint32_t blocks_end; /* for each table, no record from its end on has ever been used */
+    uint32_t tickets_end, members_end;
+    /* The resident bitmap is not journalled. A bit is set before its page is touched and cleared after it is punched,
+     * so a death leaves an overestimate, and repair counts the bits again. A free page can have memory and no bit in
+     * two cases: a process died in zl_warm() after a trim had punched the pages that it was filling, or the kernel
+     * could not split a huge page to punch a part of it. That lasts until the page is used, or zl_empty_cache(). */
+    uint32_t resident_end; /* no page from here on has ever been resident */
+    uint64_t resident_pages;
+    uint64_t departed_counters[ZL_COUNTERS]; /* the sums over the members that have gone */
+    _Atomic uint64_t logged;                 /* a bit for each counter whose cause some process has logged */
+    zl_device_t devices[ZL_MAX_DEVICES];
+} zl_header_t;
+
+_Static_assert(sizeof(zl_page_t) == 24 && sizeof(zl_block_t) == 64 && sizeof(zl_ticket_t) == 32 &&
+                   sizeof(zl_queue_t) == 64 && sizeof(zl_heap_t) == 280 && offsetof(zl_heap_t, spans) == 164,
+               "shared layout changed: bump ZL_LAYOUT_VERSION");
+
+/* The offset of each section in the file, and the sizes of its tables. */
+typedef struct zl_geometry {
+    uint64_t members, holds, blocks, tickets, pages, resident, collapse_later, data, end;
+    uint32_t max_blocks, max_tickets;
+} zl_geometry_t;
+
+static inline zl_geometry_t zl_geometry(unsigned space_order) {
+    uint64_t pages = UINT64_C(1) << space_order;
+    zl_geometry_t g = {.max_blocks = (uint32_t)zl_min(ZL_MAX_BLOCKS, 4 * pages)};
+    g.max_tickets = 2 * g.max_blocks;
+    g.members = zl_round_up(sizeof(zl_header_t), ZL_PAGE_BYTES);
+    g.holds = g.members + ZL_MAX_MEMBERS * sizeof(zl_member_t);
+    g.blocks = g.holds + (uint64_t)ZL_MAX_MEMBERS * (g.max_blocks / 8);
+    g.tickets = g.blocks + g.max_blocks * sizeof(zl_block_t);
+    g.pages = g.tickets + g.max_tickets * sizeof(zl_ticket_t);
+    g.resident = g.pages + pages * sizeof(zl_page_t);
+    g.collapse_later = g.resident + pages / 8;
+    g.data = zl_round_up(g.collapse_later + pages / ZL_HUGE_PAGE_PAGES, ZL_HUGE_PAGE_BYTES);
+    g.end = g.data + pages * ZL_PAGE_BYTES;
+    return g;
+}
+
+/* The size classes: 64 to 512 bytes in steps of 64, then four classes to each doubling. */
+static inline uint32_t zl_class_bytes(unsigned size_class) {
+    if (size_class < 8) return 64 * (size_class + 1);
+    return (5 + size_class % 4) << (5 + size_class / 4);
+}
+
+static inline unsigned zl_class_of(uint32_t size_bytes) {
+    uint32_t last = size_bytes - 1;
+    if (last < 512) return last / 64;
+    unsigned shift = 29 - (unsigned)__builtin_clz(last);
+    return 4 * (shift - 5) + (last >> shift) - 4;
+}
+
+static inline uint32_t zl_slot_count(unsigned size_class) {
+    return (uint32_t)zl_min(64, ZL_SPAN_BYTES / zl_class_bytes(size_class));
+}
+
+/* A bit for each slot of a span. */
+static inline uint64_t zl_class_slots(unsigned size_class) { return UINT64_MAX >> (64 - zl_slot_count(size_class)); }
+
+/* A handle. Any number of extra bytes may follow it, and `checksum` covers those and the other fields. */
+enum { ZL_HANDLE_MAGIC = 'Z' | 'L' << 8 };
+typedef struct zl_handle {
+    uint16_t magic, version;
+    uint32_t block;
+    uint64_t pool_id, generation, ticket_serial;
+    uint32_t ticket; /* 0 when the handle travels in a queue's message, which has a ticket of its own for the block */
+    int32_t pid, fd; /* a process that has not mapped the pool can open /proc/PID/fd/FD */
+    uint32_t extra_bytes;
+    uint64_t checksum;
+} zl_handle_t;
+
+/* A strided array within a block, sent as a handle's extra bytes. Offset and strides count items. */
+typedef struct zl_view {
+    uint16_t dtype, item_bytes;
+    uint32_t ndim;
+    int64_t offset, shape[ZL_MAX_DIMS], strides[ZL_MAX_DIMS];
+} zl_view_t;
+
+/* handle.c. The two readers take bytes from outside, and trust none of them. */
+void zl_handle_write(const zl_handle_t *handle, const void *extra, uint32_t extra_bytes, void *out);
+zl_status_t zl_handle_read(const void *bytes, size_t size_bytes, zl_handle_t *handle);
+size_t zl_view_bytes(const zl_view_t *view);
+size_t zl_view_write(const zl_view_t *view, void *out); /* writes at most sizeof *view */
+zl_status_t zl_view_read(const void *bytes, size_t size_bytes, zl_view_t *view);
+uint64_t zl_view_end_bytes(const zl_view_t *view); /* UINT64_MAX for an impossible view */
+bool zl_make_contiguous(zl_view_t *view);          /* sets the strides; false for an impossible shape */
+
+#endif

@@ -1,0 +1,176 @@
+/* Which pages of the data area have memory behind them: counting new ones and giving free ones back. */
+#include "pool/pool.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+/* Bounds on the work done in one hold of the lock. */
+enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096, COLD_PUNCHES_PER_TURN = 64 };
+
+static uint64_t cached_pages(const zl_pool_t *pool) {
+    return pool->header->resident_pages - pool->header->heap.used_pages;
+}
+
+static uint64_t cache_room_pages(const zl_pool_t *pool) {
+    const zl_settings_t *settings = &pool->header->settings;
+    uint64_t limit = settings->limit_bytes / ZL_PAGE_BYTES, used = pool->header->heap.used_pages;
+    uint64_t cache_limit = zl_max(settings->cache_limit_bytes, settings->reserved_bytes) / ZL_PAGE_BYTES;
+    return zl_min(cache_limit, limit - zl_min(limit, used));
+}
+
+static bool cache_is_over(const zl_pool_t *pool) { return cached_pages(pool) > cache_room_pages(pool); }
+
+bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
+    return cached_pages(pool) + pages <= cache_room_pages(pool);
+}
+
+/* Takes in the rest of the huge pages at both ends when the cache has room for it. */
+zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
+    zl_range_t exact = {first, pages}, rounded = {first / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES, 0};
+    rounded.pages = (uint32_t)zl_round_up(first + pages, ZL_HUGE_PAGE_PAGES) - rounded.first;
+    zl_set_resident(pool, exact, true);
+    if (!zl_cache_has_room(pool, rounded.pages - pages)) return exact;
+    zl_set_resident(pool, rounded, true);
+    return rounded;
+}
+
+zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
+    zl_status_t status = zl_populate(pool, range);
+    zl_lock(pool);
+    zl_set_resident(pool, range, true); /* again: a trim may have punched the free part before we filled it */
+    zl_unlock(pool);
+    return status;
+}
+
+/* Under the lock, so that the pages are still free. Where the kernel's pages are larger than ours, only whole ones
+ * go: it would round the end up, into a neighbour. */
+static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
+    uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
+    first = (uint32_t)zl_round_up(first, unit);
+    end -= end % unit;
+    if (first < end && !zl_advise(pool, (zl_range_t){first, end - first}, MADV_REMOVE))
+        zl_set_resident(pool, (zl_range_t){first, end - first}, false);
+}
+
+/* One step of a walk that drops the lock between its turns: whether `page` is free, and where the next step starts. */
+static bool is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end) {
+    if (pool->pages[page].tag >= ZL_RUN_USED) {
+        *end = page + pool->pages[page].pages;
+        return false;
+    }
+    uint32_t free_end = zl_buddy_free_end(pool, page); /* 0 if someone took these pages between our turns */
+    *end = free_end ? (uint32_t)zl_min(free_end, page + PUNCH_PAGES) : page + 1;
+    return free_end != 0;
+}
+
+/* Keeps the lowest free pages, which the allocator will come to first. Returns where to go on. */
+static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) {
+    for (int step = 0; step < RUNS_PER_TURN && page < pool->header->resident_end; step++) {
+        uint32_t end;
+        if (!is_free_until(pool, page, &end)) {
+            page = end;
+            continue;
+        }
+        uint32_t resident = zl_resident_pages(pool, page, end - page);
+        if (resident > *keep_pages) {
+            uint32_t spared = (uint32_t)(*keep_pages / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES);
+            punch(pool, page + spared, end);
+            *keep_pages = 0;
+            return end;
+        }
+        *keep_pages -= resident;
+        page = end;
+    }
+    return page;
+}
+
+/* Free pages below `stop`, whether they are counted or not. Returns where to go on. */
+static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
+    for (int step = 0, punches = 0; step < RUNS_PER_TURN && page < stop; step++) {
+        uint32_t end;
+        if (!is_free_until(pool, page, &end)) {
+            page = end;
+            continue;
+        }
+        end = (uint32_t)zl_min(end, stop);
+        bool resident = zl_resident_pages(pool, page, end - page);
+        punch(pool, page, end);
+        if (resident || ++punches == COLD_PUNCHES_PER_TURN) return end;
+        page = end;
+    }
+    return page;
+}
+
+void zl_punch_free(zl_pool_t *pool, zl_range_t range) {
+    uint32_t stop = (uint32_t)zl_min(range.first + range.pages, pool->header->resident_end);
+    for (uint32_t page = range.first; page < stop;) page = punch_some(pool, page, stop);
+}
+
+static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
+    uint64_t keep_pages = target_pages;
+    for (uint32_t page = 0;; sched_yield()) {
+        zl_lock(pool);
+        zl_heap_free_kept_run(pool, &pool->header->heap);
+        bool done = page >= pool->header->resident_end || cached_pages(pool) <= target_pages;
+        if (!done) page = trim_some(pool, page, &keep_pages);
+        zl_unlock(pool);
+        if (done) return;
+    }
+}
+
+/* Goes a quarter below the limit, so that the walk is not repeated at each release. */
+void zl_trim(zl_pool_t *pool) {
+    zl_lock(pool);
+    bool over = cache_is_over(pool);
+    uint64_t room = cache_room_pages(pool), reserved = pool->header->settings.reserved_bytes / ZL_PAGE_BYTES;
+    zl_unlock(pool);
+    if (over) trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)));
+}
+
+void zl_unlock_and_trim(zl_pool_t *pool) {
+    zl_commit(pool);
+    if (pool->header->to_free) zl_finish_freeing(pool);
+    bool over = cache_is_over(pool);
+    zl_unlock(pool);
+    if (over) zl_trim(pool);
+}
+
+static void end_reserve_and_spans(zl_pool_t *pool) {
+    zl_lock(pool);
+    ZL_SET(pool, pool->header->settings.reserved_bytes, 0);
+    zl_heap_free_empty_spans(pool, &pool->header->heap);
+    zl_unlock(pool);
+}
+
+void zl_make_room(zl_pool_t *pool) {
+    end_reserve_and_spans(pool);
+    trim_to(pool, 0);
+}
+
+void zl_empty_cache(zl_pool_t *pool) {
+    end_reserve_and_spans(pool);
+    for (uint32_t page = 0;; sched_yield()) {
+        zl_lock(pool);
+        zl_heap_free_kept_run(pool, &pool->header->heap);
+        page = punch_some(pool, page, pool->header->resident_end);
+        bool done = page >= pool->header->resident_end;
+        zl_unlock(pool);
+        if (done) return;
+    }
+}
+
+/* Pages are warmed by the huge page, for the blocks that usually follow. A snapshot is followed by none. */
+void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
+    if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
+    zl_lock(pool);
+    zl_heap_free_kept_run(pool, &pool->header->heap);
+    uint32_t page = pool->blocks[block].run;
+    page += pool->pages[page].pages;
+    uint32_t stop = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_HUGE_PAGE_PAGES);
+    for (uint32_t end; page < stop; page = end) {
+        bool used = pool->pages[page].tag >= ZL_RUN_USED;
+        end = used ? page + pool->pages[page].pages : zl_buddy_free_end(pool, page);
+        if (!used && zl_resident_pages(pool, page, end - page)) punch(pool, page, end);
+    }
+    zl_unlock(pool);
+}

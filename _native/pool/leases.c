@@ -1,0 +1,178 @@
+/* A block's life: allocate, offer, claim, release. */
+#include "pool/pool.h"
+
+enum { ERRAND_ROOM_BYTES = 8 << 20 }; /* how far errands may pass the limit */
+
+static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless) {
+    uint32_t seen = atomic_load_explicit(count, memory_order_acquire);
+    while (seen != unless)
+        if (atomic_compare_exchange_weak(count, &seen, seen + amount)) return true;
+    return false;
+}
+
+void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
+    uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
+    if (!(*word & zl_bit(block))) {
+        ZL_ADD(pool, *word, zl_bit(block));
+        ZL_ADD(pool, pool->blocks[block].references, 1);
+        pool->held_blocks++;
+    }
+    if (ticket_to_end) zl_end_ticket(pool, ticket_to_end);
+    zl_commit(pool);
+    /* At 0 no other thread has a reference to copy or drop, so a store will do. It publishes the generation to
+     * zl_retain_if_held(), which takes no lock. */
+    if (!add_unless(&pool->leases[block], 1, 0)) atomic_store_explicit(&pool->leases[block], 1, memory_order_release);
+}
+
+void zl_drop_lease(zl_pool_t *pool, uint32_t block) {
+    uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
+    if (atomic_fetch_sub(&pool->leases[block], 1) > 1) return;
+    /* The child of a fork that found no membership has references without holds. */
+    if (!pool->member || !(*word & zl_bit(block))) return;
+    ZL_SUB(pool, *word, zl_bit(block));
+    zl_unreference(pool, block);
+    zl_commit(pool);
+    pool->held_blocks--;
+}
+
+static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm) {
+    zl_heap_t *heap = &pool->header->heap;
+    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
+    uint64_t limit_bytes = pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
+    uint32_t pages = 0, kept_run = heap->kept_run;
+    if (block->size_bytes > limit_bytes) return ZL_LIMIT;
+    zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
+    if (status || !pages) return status;
+    if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
+    if (block->run == kept_run || zl_is_resident(pool, block->run, pages)) return ZL_OK;
+    if (!to_warm) return ZL_COLD;
+    *to_warm = zl_mark_resident(pool, block->run, pages);
+    return ZL_OK;
+}
+
+zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block,
+                            zl_range_t *to_warm) {
+    zl_heap_make_way(pool, &pool->header->heap, size_bytes);
+    if (!(*block = zl_new_block(pool, kind, size_bytes))) return ZL_NO_BLOCKS;
+    zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
+    if (status)
+        zl_rollback(pool);
+    else
+        zl_add_lease(pool, *block, 0);
+    return status;
+}
+
+zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int may_grow, uint32_t *block) {
+    zl_range_t to_warm = {0, 0};
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    status = zl_alloc_locked(pool, size_bytes, kind, block, may_grow ? &to_warm : NULL);
+    zl_unlock(pool);
+    if (!status && !to_warm.pages && size_bytes >= ZL_HUGE_PAGE_BYTES) zl_collapse_some(pool, *block);
+    if (!to_warm.pages) return status;
+    zl_trim(pool); /* cached pages make way for the new ones */
+    if ((status = zl_warm(pool, to_warm))) {
+        zl_release(pool, *block);
+        zl_make_room(pool);
+    }
+    return status;
+}
+
+void zl_retain(zl_pool_t *pool, uint32_t block) { atomic_fetch_add(&pool->leases[block], 1); }
+
+bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation) {
+    if (!add_unless(&pool->leases[block], 1, 0)) return false;
+    if (pool->blocks[block].generation == generation) return true;
+    zl_release(pool, block);
+    return false;
+}
+
+void zl_release(zl_pool_t *pool, uint32_t block) {
+    if (add_unless(&pool->leases[block], (uint32_t)-1, 1)) return;
+    zl_lock(pool);
+    zl_drop_lease(pool, block);
+    zl_unlock_and_trim(pool);
+}
+
+void zl_name(zl_pool_t *pool, uint32_t block, zl_handle_t *handle) {
+    *handle = (zl_handle_t){.block = block,
+                            .pool_id = zl_id(pool),
+                            .generation = pool->blocks[block].generation,
+                            .pid = pool->pid,
+                            .fd = pool->fd};
+}
+
+/* The scope for tickets in channels that we cannot see. The root owns it, so it outlasts its member. */
+static uint32_t outbox(zl_pool_t *pool) {
+    zl_member_t *member = &pool->members[pool->member];
+    if (!member->outbox_ticket) {
+        uint32_t scope = zl_new_block(pool, ZL_SCOPE, 0),
+                 ticket = scope ? zl_new_ticket(pool, scope, ZL_ROOT, false) : 0;
+        if (!ticket) return 0;
+        ZL_SET(pool, member->outbox_ticket, ticket);
+    }
+    return pool->tickets[member->outbox_ticket].block;
+}
+
+zl_status_t zl_offer(zl_pool_t *pool, uint32_t block, uint32_t scope, zl_handle_t *handle) {
+    zl_name(pool, block, handle);
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    if ((scope || (scope = outbox(pool))) && (handle->ticket = zl_new_ticket(pool, block, scope, false))) {
+        handle->ticket_serial = pool->tickets[handle->ticket].serial;
+    } else {
+        zl_rollback(pool);
+        status = ZL_NO_TICKETS;
+    }
+    zl_unlock(pool);
+    return status;
+}
+
+/* The handle's ticket, or 0 if it has ended. Only tickets in a scope are ever named by a handle. */
+static uint32_t ticket_of(const zl_pool_t *pool, const zl_handle_t *handle) {
+    if (handle->ticket >= pool->header->tickets_end) return 0;
+    const zl_ticket_t *ticket = &pool->tickets[handle->ticket];
+    bool same = ticket->block && ticket->block == handle->block && ticket->serial == handle->ticket_serial;
+    return same && ticket->owner != ZL_ROOT && pool->blocks[ticket->owner].kind == ZL_SCOPE ? handle->ticket : 0;
+}
+
+static zl_status_t match(const zl_block_t *block, const zl_handle_t *handle, zl_kind_t kind) {
+    return block->generation != handle->generation ? ZL_EXPIRED : block->kind != kind ? ZL_DAMAGED : ZL_OK;
+}
+
+zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind) {
+    if (handle->pool_id != zl_id(pool) || handle->block <= ZL_ROOT || handle->block >= pool->max_blocks)
+        return ZL_DAMAGED;
+    const zl_block_t *block = &pool->blocks[handle->block];
+    /* A get has taken the holds for its whole message. Not for a GPU block, which zl_revoke() may be changing. */
+    if (!handle->ticket && kind == ZL_DATA && zl_retain_if_held(pool, handle->block, handle->generation)) {
+        if (block->kind == kind) return ZL_OK;
+        zl_release(pool, handle->block);
+    }
+    zl_status_t status = zl_lock_as_member(pool);
+    if (status) return status;
+    status = handle->block < pool->header->blocks_end && block->references ? match(block, handle, kind) : ZL_EXPIRED;
+    if (!status) zl_add_lease(pool, handle->block, ticket_of(pool, handle));
+    zl_unlock(pool);
+    return status;
+}
+
+void zl_retire(zl_pool_t *pool, const zl_handle_t *handle) {
+    zl_lock(pool);
+    uint32_t ticket = ticket_of(pool, handle);
+    if (ticket) zl_end_ticket(pool, ticket);
+    zl_unlock_and_trim(pool);
+}
+
+void zl_clear_scope(zl_pool_t *pool, uint32_t scope) {
+    zl_lock(pool);
+    for (; pool->blocks[scope].first; zl_commit(pool)) zl_end_ticket(pool, pool->blocks[scope].first);
+    zl_unlock_and_trim(pool);
+}
+
+uint32_t zl_references(zl_pool_t *pool, uint32_t block) {
+    zl_lock(pool);
+    uint32_t references = pool->blocks[block].references;
+    zl_unlock(pool);
+    return references;
+}

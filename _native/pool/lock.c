@@ -1,0 +1,69 @@
+/* The pool's lock, and repair after its owner has died. */
+#include "pool/pool.h"
+
+enum { SPINS = 500, RECHECK_NS = 20 * 1000 * 1000 };
+
+static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+
+void zl_process_lock(void) { pthread_mutex_lock(&process_lock); }
+void zl_process_unlock(void) { pthread_mutex_unlock(&process_lock); }
+
+static void repair(zl_pool_t *pool) {
+    zl_header_t *header = pool->header;
+    pool->journal = &pool->members[header->writer].journal;
+    zl_rollback(pool);
+    header->resident_pages = zl_resident_pages(pool, 0, header->resident_end);
+    zl_count(pool, ZL_REPAIRS, 1);
+    ZL_STEP("repaired");
+    pthread_mutex_consistent(&header->mutex);
+}
+
+/* A try takes the mutex's cache line away from its owner, and a look does not. */
+static bool looks_taken(const pthread_mutex_t *mutex) {
+#ifdef __GLIBC__
+    return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_RELAXED) != 0;
+#else
+    (void)mutex;
+    return false;
+#endif
+}
+
+static int acquire(pthread_mutex_t *mutex) {
+    int result;
+    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS;) {
+        do zl_pause();
+        while (++spin < SPINS && looks_taken(mutex));
+    }
+    /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
+    while (result != 0 && result != EOWNERDEAD) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec += (until.tv_nsec + RECHECK_NS) / 1000000000;
+        until.tv_nsec = (until.tv_nsec + RECHECK_NS) % 1000000000;
+        result = pthread_mutex_timedlock(mutex, &until);
+    }
+    return result;
+}
+
+void zl_lock(zl_pool_t *pool) {
+    zl_header_t *header = pool->header;
+    for (;;) {
+        if (acquire(&header->mutex) == EOWNERDEAD) repair(pool);
+        if (!pool->forking) break;
+        pthread_mutex_unlock(&header->mutex);
+        zl_process_lock();
+        zl_process_unlock();
+    }
+    uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
+    header->writer = member;
+    pool->journal = &pool->members[member].journal;
+    ZL_STEP("locked");
+    if (header->to_free) zl_finish_freeing(pool); /* a dead owner's unfinished work */
+}
+
+void zl_unlock(zl_pool_t *pool) {
+    zl_commit(pool);
+    if (pool->header->to_free) zl_finish_freeing(pool);
+    pthread_mutex_unlock(&pool->header->mutex);
+    ZL_STEP("unlocked");
+}

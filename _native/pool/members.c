@@ -1,0 +1,182 @@
+/* Who is alive, and taking back what the dead held.
+ *
+ * A member locks one byte of the file on an open file description of its own, keeps that description through a
+ * one-page MADV_DONTFORK mapping, and closes the descriptor. The kernel then drops the lock exactly when the address
+ * space goes, at death or exec, whatever descriptors the program closes and whatever children it has. */
+#include "pool/pool.h"
+
+#include <stdio.h>
+#include <sys/mman.h>
+
+static struct flock byte_of(uint32_t member) {
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = member, .l_len = 1};
+}
+
+/* Doubt counts as life: it only delays reuse. */
+bool zl_is_dead(int fd, uint32_t member) {
+    struct flock lock = byte_of(member);
+    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+/* The lock goes with the address space, a moment before the GPU driver sees the process's files close and stops its
+ * work. That has happened once the process is gone, or is a zombie with no other thread. After an exec, or if the pid
+ * has come to mean another process, time has to do. */
+static bool gpu_work_has_ended(zl_member_t *member) {
+    const uint64_t patience_ns = UINT64_C(10000000000);
+    if (!member->uses_gpu) return true;
+    char text[1024], state;
+    int threads;
+    snprintf(text, sizeof text, "/proc/%d/stat", (int)member->pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && errno == ENOENT) return true;
+    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    text[length > 0 ? length : 0] = 0;
+    const char *fields = strrchr(text, ')');
+    if (fields &&
+        sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &threads) ==
+            2 &&
+        state == 'Z' && threads <= 1)
+        return true;
+    if (!member->found_dead_ns) member->found_dead_ns = zl_now_ns();
+    return zl_now_ns() - member->found_dead_ns >= patience_ns;
+}
+
+void zl_note_gpu_use(zl_pool_t *pool) {
+    if (zl_lock_as_member(pool)) return;
+    ZL_SET(pool, pool->members[pool->member].uses_gpu, 1);
+    zl_unlock(pool);
+}
+
+bool zl_is_member(const zl_pool_t *pool) { return pool->member; }
+
+int zl_has_member(zl_pool_t *pool, int pid) {
+    bool found = false;
+    zl_lock(pool);
+    for (uint32_t member = 1; member < pool->header->members_end; member++)
+        found |= pool->members[member].taken && pool->members[member].pid == pid;
+    zl_unlock(pool);
+    return found;
+}
+
+static uint32_t take_member(zl_pool_t *pool, int fd) {
+    uint32_t member = 1;
+    zl_lock(pool);
+    for (; member < ZL_MAX_MEMBERS; member++) {
+        struct flock lock = byte_of(member);
+        if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
+        pool->members[member].pid = pool->pid;
+        pool->members[member].uses_gpu = 0;
+        pool->members[member].found_dead_ns = 0;
+        ZL_SET(pool, pool->members[member].taken, 1);
+        if (member >= pool->header->members_end) ZL_SET(pool, pool->header->members_end, member + 1);
+        break;
+    }
+    zl_unlock(pool);
+    return member % ZL_MAX_MEMBERS;
+}
+
+zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", zl_descriptor(pool));
+    if ((*fd = open(path, O_RDWR | O_CLOEXEC)) < 0) return ZL_SYSTEM;
+    if (!(*member = take_member(pool, *fd))) {
+        zl_sweep(pool, 1);
+        *member = take_member(pool, *fd);
+    }
+    if (*member) return ZL_OK;
+    close(*fd);
+    return ZL_NO_MEMBERS;
+}
+
+bool zl_become(zl_pool_t *pool, uint32_t member, int fd) {
+    void *lifeline = mmap(NULL, ZL_PAGE_BYTES, PROT_NONE, MAP_SHARED, fd, 0);
+    if (lifeline == MAP_FAILED) return false;
+    madvise(lifeline, ZL_PAGE_BYTES, MADV_DONTFORK);
+    ZL_STEP("lifeline mapped");
+    close(fd);
+    pool->lifeline = lifeline;
+    pool->member = member;
+    return true;
+}
+
+/* The process lock keeps a fork from copying the descriptor, with which the child would keep us alive. */
+static zl_status_t enrol_self(zl_pool_t *pool) {
+    uint32_t member;
+    int fd;
+    zl_status_t status = ZL_OK;
+    zl_process_lock();
+    if (!pool->member && !(status = zl_enrol(pool, &member, &fd)) && !zl_become(pool, member, fd)) {
+        close(fd);
+        status = ZL_SYSTEM;
+    }
+    zl_process_unlock();
+    return status;
+}
+
+zl_status_t zl_lock_as_member(zl_pool_t *pool) {
+    zl_status_t status = pool->member ? ZL_OK : enrol_self(pool);
+    if (!status) zl_lock(pool);
+    return status;
+}
+
+/* The slot is freed last, so a sweeper that dies here leaves the rest to the next. */
+static void recover(zl_pool_t *pool, uint32_t index) {
+    zl_member_t *member = &pool->members[index];
+    uint64_t *holds = zl_holds(pool, index), *departed = pool->header->departed_counters;
+    for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
+        while (holds[word]) {
+            uint32_t block = word * 64 + zl_lowest_bit(holds[word]);
+            ZL_SUB(pool, holds[word], zl_bit(block));
+            if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab)
+                ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
+            zl_unreference(pool, block);
+            zl_commit(pool);
+        }
+    }
+    for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) {
+        uint64_t *count = (uint64_t *)&member->counters[counter]; /* nobody adds to it any more */
+        ZL_ADD(pool, departed[counter], *count);
+        ZL_SET(pool, *count, 0);
+    }
+    if (member->outbox_ticket) ZL_SET(pool, pool->tickets[member->outbox_ticket].orphaned_ns, zl_now_ns());
+    ZL_SET(pool, member->outbox_ticket, 0);
+    ZL_SET(pool, member->taken, 0);
+}
+
+static void end_orphaned_outboxes(zl_pool_t *pool) {
+    zl_lock(pool);
+    uint64_t now_ns = zl_now_ns();
+    for (uint32_t index = pool->blocks[ZL_ROOT].first, next; index; index = next) {
+        zl_ticket_t *ticket = &pool->tickets[index];
+        next = ticket->next;
+        if (!ticket->orphaned_ns) continue;
+        bool overdue = now_ns >= ticket->orphaned_ns && now_ns - ticket->orphaned_ns >= pool->header->settings.grace_ns;
+        if (!overdue && pool->blocks[ticket->block].first) continue;
+        zl_end_ticket(pool, index);
+        zl_commit(pool);
+    }
+    zl_unlock_and_trim(pool);
+}
+
+void zl_sweep(zl_pool_t *pool, int force) {
+    uint64_t start_ns = zl_now_ns();
+    if (!force && start_ns < pool->next_sweep_ns) return;
+    int fd = zl_descriptor(pool);
+    uint32_t found = 0;
+    for (uint32_t member = 1; fd >= 0 && member < pool->header->members_end; member++) {
+        if (member == pool->member || !pool->members[member].taken || !zl_is_dead(fd, member)) continue;
+        zl_lock(pool);
+        /* The slot may have changed hands, and the descriptor's number may have come to mean another file. */
+        if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
+            gpu_work_has_ended(&pool->members[member])) {
+            recover(pool, member);
+            found++;
+        }
+        zl_unlock(pool);
+    }
+    end_orphaned_outboxes(pool);
+    /* Looking costs a system call for each member, so spend at most a tenth of the time on finding nobody. */
+    uint64_t end_ns = zl_now_ns();
+    pool->next_sweep_ns = found ? 0 : end_ns + 10 * (end_ns - start_ns);
+}

@@ -1,0 +1,51 @@
+/* Warming free pages ahead of need. Nobody holds them meanwhile, so blocks can land there already, and neither a fork
+ * nor a death leaves anything behind. */
+#include "pool/pool.h"
+
+enum { RUNS_PER_STEP = 4096 }; /* a bound on the work done in one hold of the lock */
+
+/* Where a block of that size would go, which then serves smaller ones too. Failing that, from the lowest page. */
+void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserve) {
+    uint32_t pages = (uint32_t)zl_min(zl_round_up(size_bytes, ZL_PAGE_BYTES) / ZL_PAGE_BYTES, pool->space_pages);
+    uint64_t kept_bytes = size_bytes + 2 * ZL_HUGE_PAGE_BYTES; /* with the rest of the huge pages at its ends */
+    zl_settings_t *settings = &pool->header->settings;
+    zl_lock(pool);
+    ZL_SET(pool, settings->reserved_bytes, zl_max(settings->reserved_bytes, kept_bytes));
+    zl_heap_free_kept_run(pool, &pool->header->heap);
+    uint32_t run = pages ? zl_heap_likely_run(pool, &pool->header->heap, pages) : ZL_NO_PAGE;
+    zl_unlock(pool);
+    *reserve = (zl_reserve_t){run == ZL_NO_PAGE ? 0 : run, pages};
+}
+
+/* The next free pages, within one huge page. None yet, if many blocks lie in the way. */
+static zl_range_t next_free(const zl_pool_t *pool, const zl_reserve_t *reserve) {
+    uint32_t page = reserve->next_page;
+    for (int step = 0; step < RUNS_PER_STEP && page < pool->space_pages; step++) {
+        bool used = pool->pages[page].tag >= ZL_RUN_USED;
+        uint32_t end = used ? 0 : zl_buddy_free_end(pool, page),
+                 in_huge_page = ZL_HUGE_PAGE_PAGES - page % ZL_HUGE_PAGE_PAGES;
+        if (end) return (zl_range_t){page, (uint32_t)zl_min(zl_min(end - page, in_huge_page), reserve->pages_left)};
+        page += used ? pool->pages[page].pages : 1;
+    }
+    return (zl_range_t){page, 0};
+}
+
+zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow) {
+    zl_lock(pool);
+    zl_heap_free_kept_run(pool, &pool->header->heap);
+    zl_range_t range = next_free(pool, reserve), to_warm = {0, 0};
+    uint32_t cold_pages = range.pages - zl_resident_pages(pool, range.first, range.pages);
+    /* empty_cache() ends a reserve. So does a full cache, which has as much warm already, or all that fits. */
+    bool ended = range.first >= pool->space_pages || !pool->header->settings.reserved_bytes ||
+                 !zl_cache_has_room(pool, cold_pages);
+    if (!ended && cold_pages && may_grow) to_warm = zl_mark_resident(pool, range.first, range.pages);
+    zl_unlock(pool);
+    if (!ended && cold_pages && !may_grow) return ZL_COLD;
+    *reserve = (zl_reserve_t){range.first + range.pages, ended ? 0 : reserve->pages_left - range.pages};
+    if (!to_warm.pages) return ZL_OK;
+    zl_status_t status = zl_warm(pool, to_warm);
+    zl_lock(pool);
+    if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* empty_cache() came in between */
+    zl_unlock(pool);
+    return status;
+}

@@ -1,0 +1,15 @@
+/* Rolling back. The stores that fill the journal are inline, in records.h. */
+#include "records/records.h"
+
+/* A death in here leaves the rest of the journal for the next owner. */
+void zl_rollback(zl_pool_t *pool) {
+    zl_journal_t *journal = pool->journal;
+    while (journal->length) {
+        zl_undo_t entry = journal->entries[journal->length - 1];
+        memcpy((char *)pool->header + (entry.where & ~UINT64_C(1)), &entry.old, entry.where & 1 ? 8 : 4);
+        ZL_STEP("undo");
+        atomic_signal_fence(memory_order_seq_cst);
+        journal->length--;
+        atomic_signal_fence(memory_order_seq_cst);
+    }
+}

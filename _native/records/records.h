@@ -1,0 +1,150 @@
+/* Changing the records of a pool's file in steps that can be undone.
+ *
+ * Offers: the undo journal, the heaps, the resident bitmap, the tables of blocks and tickets, and the counters.
+ * Needs: layout.
+ * Locking: nothing here takes a lock or makes a system call. Unless noted, the caller has the pool's lock. That lock is
+ * in pool/, above this folder, because whoever takes it must first finish a dead owner's changes to these records. */
+#ifndef ZL_RECORDS_H
+#define ZL_RECORDS_H
+
+#include <sys/types.h>
+
+#include "layout/layout.h"
+
+/* cffi: begin */
+typedef struct zl_pool zl_pool_t;
+
+/* counters.c. These need no lock. */
+void zl_count(zl_pool_t *pool, unsigned counter, uint64_t amount);
+int zl_first_to_log(zl_pool_t *pool, unsigned counter); /* true once in the pool's life, when the count is above 0 */
+/* cffi: end */
+
+/* One process's private state for a pool that it has mapped. */
+struct zl_pool {
+    zl_header_t *header; /* also the start of the mapping */
+    zl_member_t *members;
+    uint64_t *holds;
+    zl_block_t *blocks;
+    zl_ticket_t *tickets;
+    zl_page_t *pages;
+    uint64_t *resident;           /* NULL in the stand-in through which slab_heap.c reaches a slab's heap */
+    _Atomic bool *collapse_later; /* for each huge page, a hint that needs no lock: it is still made of small pages */
+    char *data;
+    uint64_t file_bytes;
+    uint32_t space_pages, max_blocks, max_tickets;
+    uint32_t end_page; /* only in that stand-in: how many of the heap's pages lie wholly within the slab */
+
+    /* How many leases this process has on each block. Its hold is set while the count is above 0, and the count moves
+     * between 0 and 1 only under the lock. */
+    _Atomic uint32_t *leases;
+    uint32_t held_blocks;
+    zl_journal_t *journal;   /* the one in use while a thread of this process has the lock */
+    _Atomic uint32_t member; /* 0 until this process first needs to hold something */
+    void *lifeline;          /* the mapping that keeps the member's byte of the file locked: see pool/members.c */
+    _Atomic int fd;
+    ino_t inode;
+    dev_t file_system;
+    pid_t pid;
+    unsigned registry_index;
+    _Atomic uint64_t uses, next_sweep_ns, next_collapse_ns;
+
+    bool forking; /* the holds have been copied for a child, and must not change until it exists */
+    uint32_t child_member;
+    int child_fd;
+};
+
+typedef struct zl_range {
+    uint32_t first, pages;
+} zl_range_t;
+
+/* These need no lock, if something keeps the block from being freed. */
+static inline void *zl_address(const zl_pool_t *pool, uint32_t block) {
+    return pool->data + pool->blocks[block].offset;
+}
+static inline uint64_t zl_size_bytes(const zl_pool_t *pool, uint32_t block) { return pool->blocks[block].size_bytes; }
+static inline zl_slab_t *zl_slab_at(const zl_pool_t *pool, uint32_t slab) { return zl_address(pool, slab); }
+static inline uint64_t zl_slab_base(const zl_pool_t *pool, uint32_t slab) { /* what its blocks' offsets start from */
+    return zl_slab_at(pool, slab)->device == ZL_PINNED ? pool->blocks[slab].offset + ZL_SLAB_RECORD_BYTES : 0;
+}
+
+static inline uint64_t *zl_holds(const zl_pool_t *pool, uint32_t member) {
+    return pool->holds + (size_t)member * (pool->max_blocks / 64);
+}
+static inline uint32_t zl_hold_words(const zl_pool_t *pool) { return (pool->header->blocks_end + 63) / 64; }
+/* The kinds of block that count as live in the statistics. */
+static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind == ZL_MESSAGE; }
+
+/* The journal. Every change to a shared record goes through ZL_SET, except to the fields of a record that was free at
+ * the last commit and stays free if this change is undone.
+ *
+ * Order: the entry, then the length, then the store. A killed process still completes the stores that it has issued,
+ * and the mutex orders them for the next owner, so only the compiler needs a fence.
+ * The longest change, splitting or merging runs of every order, needs about 700 entries; loops commit as they go. */
+static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, const char *step) {
+    zl_journal_t *journal = pool->journal;
+    uint64_t length = journal->length, old = 0;
+    ZL_STEP(step);
+    memcpy(&old, field, width);
+    journal->entries[length] = (zl_undo_t){(uint64_t)((const char *)field - (char *)pool->header) | (width == 8), old};
+    atomic_signal_fence(memory_order_seq_cst);
+    journal->length = length + 1;
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+#define ZL_SET(pool, field, value)                                                                  \
+    do {                                                                                            \
+        _Static_assert(sizeof(field) == 4 || sizeof(field) == 8, "the journal keeps 4 or 8 bytes"); \
+        zl_note(pool, &(field), sizeof(field), __func__);                                           \
+        (field) = (value);                                                                          \
+    } while (0)
+
+#define ZL_ADD(pool, field, amount) ZL_SET(pool, field, (field) + (amount))
+#define ZL_SUB(pool, field, amount) ZL_SET(pool, field, (field) - (amount))
+#define ZL_SET_IF_GIVEN(pool, field, value) ZL_SET(pool, field, (value) == UINT64_MAX ? (field) : (value))
+
+static inline void zl_commit(zl_pool_t *pool) {
+    ZL_STEP("before commit");
+    atomic_signal_fence(memory_order_seq_cst);
+    pool->journal->length = 0;
+    atomic_signal_fence(memory_order_seq_cst);
+    ZL_STEP("after commit");
+}
+
+void zl_rollback(zl_pool_t *pool); /* journal.c. Undoes every change since the last commit. */
+
+/* resident.c */
+uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages);
+bool zl_is_resident(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
+void zl_set_resident(zl_pool_t *pool, zl_range_t range, bool resident);     /* not journalled */
+
+/* buddy.c */
+void zl_list_push(zl_pool_t *pool, uint32_t *head, uint32_t page);
+void zl_list_remove(zl_pool_t *pool, uint32_t *head, uint32_t page);
+uint32_t zl_buddy_orders(const zl_heap_t *heap, uint32_t pages); /* a bit for each order that can serve `pages` */
+void zl_buddy_take(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t pages);
+void zl_buddy_give(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t pages);
+uint32_t zl_buddy_free_end(const zl_pool_t *pool, uint32_t page); /* the end of the free run around `page`, or 0 */
+
+/* heap.c. Allocating fills in the block's offset and run. It sets `new_pages` only if it takes a run. */
+void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap);
+zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages);
+void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block);
+uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages); /* or ZL_NO_PAGE */
+void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes); /* call before allocating; may commit */
+void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap);                 /* commits */
+void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap);              /* commits */
+
+/* slab_heap.c. Finding a place gives its offset within the slab and its run. The caller rolls a failure back. */
+void zl_slab_heap_init(zl_pool_t *pool, zl_slab_t *slab);
+bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, zl_block_t *place);
+void zl_slab_count(zl_pool_t *pool, const zl_block_t *block, int sign); /* 1 for a new block, -1 for a freed one */
+void zl_slab_free(zl_pool_t *pool, const zl_block_t *block);
+
+/* tables.c */
+uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes);            /* 0 when the table is full */
+uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */
+void zl_end_ticket(zl_pool_t *pool, uint32_t ticket);
+void zl_unreference(zl_pool_t *pool, uint32_t block);
+void zl_finish_freeing(zl_pool_t *pool); /* empties the header's `to_free` list; commits */
+
+#endif

@@ -1,0 +1,65 @@
+/* Placing blocks within a slab. Each slab has a heap of its own, which heap.c and buddy.c serve as they do the pool's.
+ * That heap always spans ZL_SLAB_HEAP_PAGES pages, of units just large enough for these to cover the slab. */
+#include "records/records.h"
+
+enum { MIN_SHIFT = 3 }; /* the heap aligns to 64 units, and CUDA libraries expect the 512 bytes that torch gives */
+
+/* A stand-in for the pool, through which heap.c works on the slab's page records but still writes the pool's journal.
+ */
+static zl_pool_t as_pool(const zl_pool_t *pool, zl_slab_t *slab) {
+    return (zl_pool_t){.header = pool->header,
+                       .journal = pool->journal,
+                       .pages = slab->pages,
+                       .space_pages = ZL_SLAB_HEAP_PAGES,
+                       .end_page = (uint32_t)((slab->size_bytes >> slab->shift) / ZL_PAGE_BYTES)};
+}
+
+static uint64_t units(const zl_slab_t *slab, uint64_t size_bytes) { return ((size_bytes - 1) >> slab->shift) + 1; }
+
+void zl_slab_heap_init(zl_pool_t *pool, zl_slab_t *slab) {
+    for (slab->shift = MIN_SHIFT; units(slab, slab->size_bytes) > ZL_SLAB_HEAP_PAGES * ZL_PAGE_BYTES;) slab->shift++;
+    zl_pool_t inner = as_pool(pool, slab);
+    zl_heap_init(&inner, &slab->heap);
+}
+
+bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, zl_block_t *place) {
+    zl_pool_t inner = as_pool(pool, slab);
+    *place = (zl_block_t){.size_bytes = units(slab, size_bytes)};
+    bool small = place->size_bytes <= ZL_SMALL_BYTES;
+    uint32_t new_pages = 0;
+    if (!slab->blocks && slab->heap.used_pages && !small) zl_heap_free_empty_spans(&inner, &slab->heap);
+    if (zl_heap_alloc(&inner, &slab->heap, place, &new_pages)) return false;
+    /* The heap is mostly larger than the slab, so when the slab is full the heap offers a place beyond its end. */
+    place->offset <<= slab->shift;
+    if (place->offset + size_bytes > slab->size_bytes) return false;
+    /* Refuse a new span that crosses the end. It would never fill, so the heap would go on offering its slots beyond
+     * the end when there is room elsewhere. A span at page 0 is allowed, since such a slab has no other room. */
+    return !(small && new_pages && place->run && place->run + new_pages > inner.end_page);
+}
+
+/* Pinned blocks are host memory, so they count among the pool's own as well. */
+void zl_slab_count(zl_pool_t *pool, const zl_block_t *block, int sign) {
+    zl_slab_t *slab = zl_slab_at(pool, block->slab);
+    zl_device_t *device = &pool->header->devices[slab->device];
+    zl_heap_t *host = &pool->header->heap;
+    ZL_ADD(pool, slab->blocks, (uint32_t)sign);
+    if (block->run == ZL_NO_PAGE) return;
+    ZL_ADD(pool, device->live_bytes, (uint64_t)sign * block->size_bytes);
+    ZL_ADD(pool, device->live_blocks, (uint64_t)sign);
+    if (device->live_bytes > device->peak_bytes) ZL_SET(pool, device->peak_bytes, device->live_bytes);
+    if (slab->device != ZL_PINNED) return;
+    ZL_ADD(pool, host->live_bytes, (uint64_t)sign * block->size_bytes);
+    ZL_ADD(pool, host->live_blocks, (uint64_t)sign);
+    if (host->live_bytes > host->peak_bytes) ZL_SET(pool, host->peak_bytes, host->live_bytes);
+}
+
+void zl_slab_free(zl_pool_t *pool, const zl_block_t *block) {
+    zl_slab_t *slab = zl_slab_at(pool, block->slab);
+    zl_slab_count(pool, block, -1);
+    if (block->run == ZL_NO_PAGE) return;
+    zl_pool_t inner = as_pool(pool, slab);
+    zl_block_t place = {.offset = (block->offset - zl_slab_base(pool, block->slab)) >> slab->shift,
+                        .size_bytes = units(slab, block->size_bytes),
+                        .run = block->run};
+    zl_heap_free(&inner, &slab->heap, &place);
+}
