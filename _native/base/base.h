@@ -53,11 +53,13 @@ void zl_fault_step(const char *name);
 #define ZL_OBSERVED 1
 #endif
 
-static inline uint64_t zl_now_ns(void) {
+static inline uint64_t zl_clock_ns(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
 }
+
+static inline uint64_t zl_now_ns(void) { return zl_clock_ns(CLOCK_MONOTONIC); }
 
 static inline void zl_pause(void) {
 #if defined(__x86_64__)
@@ -81,6 +83,11 @@ static inline uint64_t zl_max(uint64_t a, uint64_t b) { return a > b ? a : b; }
 static inline uint64_t zl_round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }
 static inline uint64_t zl_bit(uint32_t index) { return UINT64_C(1) << (index % 64); }
 static inline uint32_t zl_lowest_bit(uint64_t bits) { return (uint32_t)__builtin_ctzll(bits); }
+
+/* For qsort(), on items that start with a uint64_t. */
+static inline int zl_compare_words(const void *a, const void *b) {
+    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
 
 /* copy.c. Copies one part of a larger copy, whose size decides whether to go around the CPU's caches. */
 void zl_copy_part(void *to, const void *from, size_t size_bytes, size_t whole_bytes);

@@ -1,10 +1,6 @@
 /* Devices, their slabs, and the blocks in those. Each slab has a heap of its own, served by heap.c and buddy.c. */
 #include "device/device.h"
 
-#define FOR_EACH_SLAB(pool, device, ticket)                                                    \
-    for (uint32_t ticket = (device)->scope ? (pool)->blocks[(device)->scope].first : 0, next_; \
-         ticket && (next_ = (pool)->tickets[ticket].next, true); ticket = next_)
-
 static zl_status_t start_device(zl_pool_t *pool, zl_device_t *device) {
     uint32_t scope = zl_new_block(pool, ZL_SCOPE, 0);
     if (!scope) return ZL_NO_BLOCKS;
@@ -75,7 +71,7 @@ zl_status_t zl_slab_alloc(zl_pool_t *pool, uint32_t device, uint64_t size_bytes,
     zl_status_t status = size_bytes ? zl_lock_as_member(pool) : ZL_NO_SPACE;
     if (status) return status;
     status = ZL_NO_SPACE;
-    FOR_EACH_SLAB (pool, &pool->header->devices[device], ticket) {
+    ZL_FOR_EACH_TICKET (pool, pool->header->devices[device].scope, ticket) {
         uint32_t slab = pool->tickets[ticket].block;
         if (!may_serve(zl_slab_at(pool, slab), size_bytes, last_resort)) continue;
         if ((status = alloc_in(pool, slab, size_bytes, block))) zl_rollback(pool);
@@ -142,7 +138,7 @@ uint64_t zl_device_trim(zl_pool_t *pool, uint32_t index, int all) {
     uint64_t cache_bytes = index == ZL_PINNED ? pool->header->settings.cache_limit_bytes : device->cache_limit_bytes;
     uint64_t room_bytes = all ? 0 : zl_max(cache_bytes, device->reserved_bytes);
     if (all) ZL_SET(pool, device->reserved_bytes, 0);
-    FOR_EACH_SLAB (pool, device, ticket) {
+    ZL_FOR_EACH_TICKET (pool, device->scope, ticket) {
         zl_block_t *record = &pool->blocks[pool->tickets[ticket].block];
         const zl_slab_t *slab = zl_slab_at(pool, pool->tickets[ticket].block);
         if (slab->blocks) continue;

@@ -182,10 +182,6 @@ static void count_messages(const walk_t *walk) {
     }
 }
 
-static int compare_pairs(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
 /* Sorting the pairs of block and backlog brings the repeats of each together. */
 static bool count_tensors(const walk_t *walk) {
     uint64_t *pairs = malloc((walk->pool->header->tickets_end + 1) * sizeof *pairs);
@@ -196,7 +192,7 @@ static bool count_tensors(const walk_t *walk) {
         if (walk->row_of[ticket.owner])
             pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
     }
-    qsort(pairs, count, sizeof *pairs, compare_pairs);
+    qsort(pairs, count, sizeof *pairs, zl_compare_words);
     for (size_t i = 0, last_unread = 0; i < count; i++) {
         uint32_t index = (uint32_t)(pairs[i] >> 32);
         zl_block_t block = block_at(walk, index);

@@ -11,13 +11,10 @@ static const char *check_holds(const zl_pool_t *pool, tally_t *tally) {
         const zl_member_t *member = &pool->members[index];
         REQUIRE(member->journal.length == 0);
         REQUIRE(!member->outbox_ticket || (member->taken && pool->tickets[member->outbox_ticket].owner == ZL_ROOT));
-        for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
-            for (uint64_t bits = zl_holds(pool, index)[word]; bits; bits &= bits - 1) {
-                uint32_t block = word * 64 + zl_lowest_bit(bits);
-                REQUIRE((index == 0 || member->taken) && block && block < pool->header->blocks_end);
-                REQUIRE(index != pool->member || !index || pool->leases[block] > 0);
-                tally->references[block]++;
-            }
+        ZL_FOR_EACH_HOLD (pool, index, block) {
+            REQUIRE((index == 0 || member->taken) && block && block < pool->header->blocks_end);
+            REQUIRE(index != pool->member || !index || pool->leases[block] > 0);
+            tally->references[block]++;
         }
     }
     for (uint32_t block = 1; block < pool->header->blocks_end; block++) {
@@ -143,10 +140,6 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
     return NULL;
 }
 
-static int compare_offsets(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
 /* Each block has been shown to sit in a slot or a run, so two overlap only if they start together. */
 static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
     uint64_t *offsets = malloc(pool->header->blocks_end * sizeof *offsets);
@@ -156,7 +149,7 @@ static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
     for (uint32_t index = 1; index < pool->header->blocks_end; index++)
         if (tally->references[index] && pool->blocks[index].size_bytes && !pool->blocks[index].slab)
             offsets[count++] = pool->blocks[index].offset;
-    qsort(offsets, count, sizeof *offsets, compare_offsets);
+    qsort(offsets, count, sizeof *offsets, zl_compare_words);
     for (size_t i = 1; i < count; i++) overlap |= offsets[i] == offsets[i - 1];
     free(offsets);
     REQUIRE(!overlap);

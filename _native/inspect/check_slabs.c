@@ -5,11 +5,6 @@ typedef struct extent {
     uint64_t start, end;
 } extent_t;
 
-static int compare_starts(const void *a, const void *b) {
-    uint64_t left = ((const extent_t *)a)->start, right = ((const extent_t *)b)->start;
-    return (left > right) - (left < right);
-}
-
 static const char *check_slab(const zl_pool_t *pool, uint32_t index, extent_t *extents, zl_device_t *sum) {
     const zl_slab_t *slab = zl_slab_at(pool, index);
     uint32_t blocks = 0, placed = 0;
@@ -25,7 +20,7 @@ static const char *check_slab(const zl_pool_t *pool, uint32_t index, extent_t *e
         sum->live_bytes += block->size_bytes;
     }
     REQUIRE(blocks == slab->blocks);
-    qsort(extents, placed, sizeof *extents, compare_starts);
+    qsort(extents, placed, sizeof *extents, zl_compare_words);
     for (uint32_t i = 1; i < placed; i++) REQUIRE(extents[i - 1].end <= extents[i].start);
     sum->live_blocks += placed;
     sum->resident_bytes += slab->size_bytes;
@@ -35,8 +30,7 @@ static const char *check_slab(const zl_pool_t *pool, uint32_t index, extent_t *e
 static const char *check_device(const zl_pool_t *pool, uint32_t index, extent_t *extents) {
     const zl_device_t *device = &pool->header->devices[index];
     zl_device_t sum = {0};
-    for (uint32_t ticket = device->scope ? pool->blocks[device->scope].first : 0; ticket;
-         ticket = pool->tickets[ticket].next) {
+    ZL_FOR_EACH_TICKET (pool, device->scope, ticket) {
         uint32_t slab = pool->tickets[ticket].block;
         REQUIRE(pool->blocks[slab].kind == ZL_SLAB && pool->blocks[slab].state == ZL_IN_SERVICE);
         REQUIRE(zl_slab_at(pool, slab)->device == index);

@@ -32,13 +32,10 @@ static bool is_on(const zl_pool_t *pool, const zl_block_t *block, int device) {
 
 static zl_holder_t holder(const zl_pool_t *pool, uint32_t member, int device) {
     zl_holder_t total = {.pid = pool->members[member].pid};
-    for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
-        for (uint64_t bits = zl_holds(pool, member)[word]; bits; bits &= bits - 1) {
-            const zl_block_t *block = &pool->blocks[word * 64 + zl_lowest_bit(bits)];
-            if (!is_on(pool, block, device)) continue;
-            total.held_bytes += block->size_bytes;
-            total.held_blocks++;
-        }
+    ZL_FOR_EACH_HOLD (pool, member, block) {
+        if (!is_on(pool, &pool->blocks[block], device)) continue;
+        total.held_bytes += pool->blocks[block].size_bytes;
+        total.held_blocks++;
     }
     return total;
 }

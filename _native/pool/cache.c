@@ -52,25 +52,11 @@ static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
         zl_set_resident(pool, (zl_range_t){first, end - first}, false);
 }
 
-/* One step of a walk that drops the lock between its turns: whether `page` is free, and where the next step starts. */
-static bool is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end) {
-    if (pool->pages[page].tag >= ZL_RUN_USED) {
-        *end = page + pool->pages[page].pages;
-        return false;
-    }
-    uint32_t free_end = zl_buddy_free_end(pool, page); /* 0 if someone took these pages between our turns */
-    *end = free_end ? (uint32_t)zl_min(free_end, page + PUNCH_PAGES) : page + 1;
-    return free_end != 0;
-}
-
 /* Keeps the lowest free pages, which the allocator will come to first. Returns where to go on. */
 static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) {
-    for (int step = 0; step < RUNS_PER_TURN && page < pool->header->resident_end; step++) {
-        uint32_t end;
-        if (!is_free_until(pool, page, &end)) {
-            page = end;
-            continue;
-        }
+    for (uint32_t step = 0, end; step < RUNS_PER_TURN && page < pool->header->resident_end; step++, page = end) {
+        if (!zl_is_free_until(pool, page, &end)) continue;
+        end = (uint32_t)zl_min(end, page + PUNCH_PAGES);
         uint32_t resident = zl_resident_pages(pool, page, end - page);
         if (resident > *keep_pages) {
             uint32_t spared = (uint32_t)(*keep_pages / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES);
@@ -79,24 +65,18 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
             return end;
         }
         *keep_pages -= resident;
-        page = end;
     }
     return page;
 }
 
 /* Free pages below `stop`, whether they are counted or not. Returns where to go on. */
 static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
-    for (int step = 0, punches = 0; step < RUNS_PER_TURN && page < stop; step++) {
-        uint32_t end;
-        if (!is_free_until(pool, page, &end)) {
-            page = end;
-            continue;
-        }
-        end = (uint32_t)zl_min(end, stop);
+    for (uint32_t step = 0, punches = 0, end; step < RUNS_PER_TURN && page < stop; step++, page = end) {
+        if (!zl_is_free_until(pool, page, &end)) continue;
+        end = (uint32_t)zl_min(end, zl_min(page + PUNCH_PAGES, stop));
         bool resident = zl_resident_pages(pool, page, end - page);
         punch(pool, page, end);
         if (resident || ++punches == COLD_PUNCHES_PER_TURN) return end;
-        page = end;
     }
     return page;
 }
@@ -167,10 +147,7 @@ void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     uint32_t page = pool->blocks[block].run;
     page += pool->pages[page].pages;
     uint32_t stop = pool->header->settings.reserved_bytes ? 0 : (uint32_t)zl_round_up(page, ZL_HUGE_PAGE_PAGES);
-    for (uint32_t end; page < stop; page = end) {
-        bool used = pool->pages[page].tag >= ZL_RUN_USED;
-        end = used ? page + pool->pages[page].pages : zl_buddy_free_end(pool, page);
-        if (!used && zl_resident_pages(pool, page, end - page)) punch(pool, page, end);
-    }
+    for (uint32_t end; page < stop; page = end)
+        if (zl_is_free_until(pool, page, &end) && zl_resident_pages(pool, page, end - page)) punch(pool, page, end);
     zl_unlock(pool);
 }

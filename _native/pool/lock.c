@@ -36,10 +36,8 @@ static int acquire(pthread_mutex_t *mutex) {
     }
     /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
     while (result != 0 && result != EOWNERDEAD) {
-        struct timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_sec += (until.tv_nsec + RECHECK_NS) / 1000000000;
-        until.tv_nsec = (until.tv_nsec + RECHECK_NS) % 1000000000;
+        uint64_t until_ns = zl_clock_ns(CLOCK_REALTIME) + RECHECK_NS;
+        struct timespec until = {(time_t)(until_ns / 1000000000), (long)(until_ns % 1000000000)};
         result = pthread_mutex_timedlock(mutex, &until);
     }
     return result;

@@ -124,15 +124,12 @@ zl_status_t zl_lock_as_member(zl_pool_t *pool) {
 static void recover(zl_pool_t *pool, uint32_t index) {
     zl_member_t *member = &pool->members[index];
     uint64_t *holds = zl_holds(pool, index), *departed = pool->header->departed_counters;
-    for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
-        while (holds[word]) {
-            uint32_t block = word * 64 + zl_lowest_bit(holds[word]);
-            ZL_SUB(pool, holds[word], zl_bit(block));
-            if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab)
-                ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
-            zl_unreference(pool, block);
-            zl_commit(pool);
-        }
+    ZL_FOR_EACH_HOLD (pool, index, block) {
+        ZL_SUB(pool, holds[block / 64], zl_bit(block));
+        if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab)
+            ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
+        zl_unreference(pool, block);
+        zl_commit(pool);
     }
     for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) {
         uint64_t *count = (uint64_t *)&member->counters[counter]; /* nobody adds to it any more */
@@ -147,9 +144,8 @@ static void recover(zl_pool_t *pool, uint32_t index) {
 static void end_orphaned_outboxes(zl_pool_t *pool) {
     zl_lock(pool);
     uint64_t now_ns = zl_now_ns();
-    for (uint32_t index = pool->blocks[ZL_ROOT].first, next; index; index = next) {
+    ZL_FOR_EACH_TICKET (pool, ZL_ROOT, index) {
         zl_ticket_t *ticket = &pool->tickets[index];
-        next = ticket->next;
         if (!ticket->orphaned_ns) continue;
         bool overdue = now_ns >= ticket->orphaned_ns && now_ns - ticket->orphaned_ns >= pool->header->settings.grace_ns;
         if (!overdue && pool->blocks[ticket->block].first) continue;

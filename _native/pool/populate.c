@@ -33,11 +33,7 @@ typedef struct warming {
 } warming_t;
 
 /* Not the wall clock, by which a thread that lost its turn would blame the kernel. */
-static uint64_t thread_ns(void) {
-    struct timespec spent;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
-    return (uint64_t)spent.tv_sec * 1000000000u + (uint64_t)spent.tv_nsec;
-}
+static uint64_t thread_ns(void) { return zl_clock_ns(CLOCK_THREAD_CPUTIME_ID); }
 
 int zl_advise(zl_pool_t *pool, zl_range_t range, int advice) {
     return madvise(pool->data + (uint64_t)range.first * ZL_PAGE_BYTES, (uint64_t)range.pages * ZL_PAGE_BYTES, advice);

@@ -20,12 +20,10 @@ void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserv
 /* The next free pages, within one huge page. None yet, if many blocks lie in the way. */
 static zl_range_t next_free(const zl_pool_t *pool, const zl_reserve_t *reserve) {
     uint32_t page = reserve->next_page;
-    for (int step = 0; step < RUNS_PER_STEP && page < pool->space_pages; step++) {
-        bool used = pool->pages[page].tag >= ZL_RUN_USED;
-        uint32_t end = used ? 0 : zl_buddy_free_end(pool, page),
-                 in_huge_page = ZL_HUGE_PAGE_PAGES - page % ZL_HUGE_PAGE_PAGES;
-        if (end) return (zl_range_t){page, (uint32_t)zl_min(zl_min(end - page, in_huge_page), reserve->pages_left)};
-        page += used ? pool->pages[page].pages : 1;
+    for (uint32_t step = 0, end; step < RUNS_PER_STEP && page < pool->space_pages; step++, page = end) {
+        if (!zl_is_free_until(pool, page, &end)) continue;
+        uint32_t in_huge_page = ZL_HUGE_PAGE_PAGES - page % ZL_HUGE_PAGE_PAGES;
+        return (zl_range_t){page, (uint32_t)zl_min(zl_min(end - page, in_huge_page), reserve->pages_left)};
     }
     return (zl_range_t){page, 0};
 }

@@ -59,10 +59,14 @@ void zl_buddy_give(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t page
     for (; pages; pages &= pages - 1) coalesce(pool, heap, run + (pages & (pages - 1)), zl_lowest_bit(pages));
 }
 
-uint32_t zl_buddy_free_end(const zl_pool_t *pool, uint32_t page) {
-    for (unsigned order = 0; order < ZL_ORDERS; order++) {
+bool zl_is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end) {
+    bool used = pool->pages[page].tag >= ZL_RUN_USED;
+    for (unsigned order = 0; !used && order < ZL_ORDERS; order++) {
         uint32_t run = page >> order << order;
-        if (pool->pages[run].tag == (ZL_RUN_FREE | order)) return run + (1u << order);
+        if (pool->pages[run].tag != (ZL_RUN_FREE | order)) continue;
+        *end = run + (1u << order);
+        return true;
     }
-    return 0;
+    *end = page + (used ? pool->pages[page].pages : 1);
+    return false;
 }

@@ -113,11 +113,7 @@ zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, u
                                : take_run(pool, heap, block->size_bytes, &block->run, new_pages);
     if (status) return status;
     if (!small) block->offset = (uint64_t)block->run * ZL_PAGE_BYTES;
-    if (zl_is_payload(block->kind)) {
-        ZL_ADD(pool, heap->live_bytes, block->size_bytes);
-        ZL_ADD(pool, heap->live_blocks, 1);
-        if (heap->live_bytes > heap->peak_bytes) ZL_SET(pool, heap->peak_bytes, heap->live_bytes);
-    }
+    if (zl_is_payload(block->kind)) ZL_COUNT_LIVE(pool, heap, block, 1);
     return ZL_OK;
 }
 
@@ -159,10 +155,7 @@ void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block) {
         free_slot(pool, heap, block);
     else
         free_run(pool, heap, block->run);
-    if (zl_is_payload(block->kind)) {
-        ZL_SUB(pool, heap->live_bytes, block->size_bytes);
-        ZL_SUB(pool, heap->live_blocks, 1);
-    }
+    if (zl_is_payload(block->kind)) ZL_COUNT_LIVE(pool, heap, block, -1);
 }
 
 void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap) {

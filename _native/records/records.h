@@ -74,6 +74,17 @@ static inline uint32_t zl_hold_words(const zl_pool_t *pool) { return (pool->head
 /* The kinds of block that count as live in the statistics. */
 static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind == ZL_MESSAGE; }
 
+/* The loop's body may end the ticket that it is given. Block 0 owns no tickets, so it can stand for no owner. */
+#define ZL_FOR_EACH_TICKET(pool, owner, ticket)                                                                        \
+    for (uint32_t ticket = (pool)->blocks[owner].first, next_; ticket && (next_ = (pool)->tickets[ticket].next, true); \
+         ticket = next_)
+
+/* The body may end the hold that it is given. It must not `break`, which would leave only the inner loop. */
+#define ZL_FOR_EACH_HOLD(pool, member, block)                       \
+    for (uint32_t word_ = 0; word_ < zl_hold_words(pool); word_++)  \
+        for (uint64_t bits_ = zl_holds(pool, member)[word_], block; \
+             bits_ && (block = word_ * 64 + zl_lowest_bit(bits_), true); bits_ &= bits_ - 1)
+
 /* The journal. Every change to a shared record goes through ZL_SET, except to the fields of a record that was free at
  * the last commit and stays free if this change is undone.
  *
@@ -102,6 +113,15 @@ static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, con
 #define ZL_SUB(pool, field, amount) ZL_SET(pool, field, (field) - (amount))
 #define ZL_SET_IF_GIVEN(pool, field, value) ZL_SET(pool, field, (value) == UINT64_MAX ? (field) : (value))
 
+/* Counts a block in (`sign` is 1) or out (-1) of the live figures of a zl_heap_t or a zl_device_t. */
+#define ZL_COUNT_LIVE(pool, totals, block, sign)                                    \
+    do {                                                                            \
+        ZL_ADD(pool, (totals)->live_bytes, (uint64_t)(sign) * (block)->size_bytes); \
+        ZL_ADD(pool, (totals)->live_blocks, (uint64_t)(sign));                      \
+        if ((sign) > 0 && (totals)->live_bytes > (totals)->peak_bytes)              \
+            ZL_SET(pool, (totals)->peak_bytes, (totals)->live_bytes);               \
+    } while (0)
+
 static inline void zl_commit(zl_pool_t *pool) {
     ZL_STEP("before commit");
     atomic_signal_fence(memory_order_seq_cst);
@@ -123,7 +143,9 @@ void zl_list_remove(zl_pool_t *pool, uint32_t *head, uint32_t page);
 uint32_t zl_buddy_orders(const zl_heap_t *heap, uint32_t pages); /* a bit for each order that can serve `pages` */
 void zl_buddy_take(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t pages);
 void zl_buddy_give(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t pages);
-uint32_t zl_buddy_free_end(const zl_pool_t *pool, uint32_t page); /* the end of the free run around `page`, or 0 */
+/* One step of a walk over the pages: whether `page` is free, and where the next step starts. A walk that has dropped
+ * the lock may find itself in the middle of a run that is now in use, and then moves on one page at a time. */
+bool zl_is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end);
 
 /* heap.c. Allocating fills in the block's offset and run. It sets `new_pages` only if it takes a run. */
 void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap);

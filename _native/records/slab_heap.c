@@ -40,17 +40,10 @@ bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, z
 /* Pinned blocks are host memory, so they count among the pool's own as well. */
 void zl_slab_count(zl_pool_t *pool, const zl_block_t *block, int sign) {
     zl_slab_t *slab = zl_slab_at(pool, block->slab);
-    zl_device_t *device = &pool->header->devices[slab->device];
-    zl_heap_t *host = &pool->header->heap;
     ZL_ADD(pool, slab->blocks, (uint32_t)sign);
     if (block->run == ZL_NO_PAGE) return;
-    ZL_ADD(pool, device->live_bytes, (uint64_t)sign * block->size_bytes);
-    ZL_ADD(pool, device->live_blocks, (uint64_t)sign);
-    if (device->live_bytes > device->peak_bytes) ZL_SET(pool, device->peak_bytes, device->live_bytes);
-    if (slab->device != ZL_PINNED) return;
-    ZL_ADD(pool, host->live_bytes, (uint64_t)sign * block->size_bytes);
-    ZL_ADD(pool, host->live_blocks, (uint64_t)sign);
-    if (host->live_bytes > host->peak_bytes) ZL_SET(pool, host->peak_bytes, host->live_bytes);
+    ZL_COUNT_LIVE(pool, &pool->header->devices[slab->device], block, sign);
+    if (slab->device == ZL_PINNED) ZL_COUNT_LIVE(pool, &pool->header->heap, block, sign);
 }
 
 void zl_slab_free(zl_pool_t *pool, const zl_block_t *block) {
