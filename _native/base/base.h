@@ -4,8 +4,8 @@
  * Needs: nothing.
  * Locking: none.
  *
- * All folders but python/ are the core, which knows nothing of Python or tensors. Its calls return a status, and never
- * print or abort. They are safe from any thread, and a process may die at any instruction of any of them.
+ * All folders but python/ are the core, which knows nothing of Python or tensors. Its calls return a status, and
+ * outside a debug build never print or abort. They are safe from any thread, and a process may die at any instruction.
  *
  * In each header, build.py hands the text between the two cffi markers to Python. It must have no preprocessor line. */
 #ifndef ZL_BASE_H
@@ -16,6 +16,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -47,6 +48,16 @@ void zl_fault_step(const char *name);
 #else
 #define ZL_STEP(name) ((void)(name))
 #endif
+
+/* A build with -DZL_DEBUG checks invariants as it runs, and aborts at the first that is broken. Other builds compile
+ * the conditions, so that they cannot rot, but never evaluate them. Input from outside is refused, never asserted. */
+#ifndef ZL_DEBUG
+#define ZL_DEBUG 0
+#endif
+#define ZL_ASSERT(condition)                                                                                  \
+    (ZL_DEBUG && !(condition)                                                                                 \
+         ? (dprintf(2, "%s:%d: zerolink_mp assertion failed: %s\n", __FILE__, __LINE__, #condition), abort()) \
+         : (void)0)
 
 /* benchmarks/overhead.py builds with 0, to measure what the counters and trace points cost. */
 #ifndef ZL_OBSERVED

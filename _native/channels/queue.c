@@ -19,7 +19,10 @@ enum {
     RESTS_AFTER_LOST_TURN = 255,
 };
 
-static zl_queue_t *queue_of(const zl_port_t *port) { return zl_address(port->pool, port->queue); }
+static zl_queue_t *queue_of(const zl_port_t *port) {
+    ZL_ASSERT_LEASED(port->pool, port->queue);
+    return zl_address(port->pool, port->queue);
+}
 
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {
     *(zl_queue_t *)zl_address(pool, queue) = (zl_queue_t){.capacity = capacity};
@@ -50,6 +53,7 @@ static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
 static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
+    ZL_ASSERT(!queue->length == !pool->blocks[port->queue].first);
     if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
@@ -136,6 +140,7 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
+    ZL_ASSERT(!queue->length == !ticket);
     if (ticket) {
         note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;

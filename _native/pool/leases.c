@@ -11,6 +11,7 @@ static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless
 }
 
 void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
+    ZL_ASSERT(pool->member);
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
     if (!(*word & zl_bit(block))) {
         ZL_ADD(pool, *word, zl_bit(block));
@@ -25,6 +26,8 @@ void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
 }
 
 void zl_drop_lease(zl_pool_t *pool, uint32_t block) {
+    ZL_ASSERT_LOCKED(pool);
+    ZL_ASSERT_LEASED(pool, block);
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
     if (atomic_fetch_sub(&pool->leases[block], 1) > 1) return;
     /* The child of a fork that found no membership has references without holds. */
@@ -78,7 +81,10 @@ zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int m
     return status;
 }
 
-void zl_retain(zl_pool_t *pool, uint32_t block) { atomic_fetch_add(&pool->leases[block], 1); }
+void zl_retain(zl_pool_t *pool, uint32_t block) {
+    ZL_ASSERT_LEASED(pool, block);
+    atomic_fetch_add(&pool->leases[block], 1);
+}
 
 bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation) {
     if (!add_unless(&pool->leases[block], 1, 0)) return false;
@@ -88,6 +94,7 @@ bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation) {
 }
 
 void zl_release(zl_pool_t *pool, uint32_t block) {
+    ZL_ASSERT_LEASED(pool, block);
     if (add_unless(&pool->leases[block], (uint32_t)-1, 1)) return;
     zl_lock(pool);
     zl_drop_lease(pool, block);
@@ -115,6 +122,7 @@ static uint32_t outbox(zl_pool_t *pool) {
 }
 
 zl_status_t zl_offer(zl_pool_t *pool, uint32_t block, uint32_t scope, zl_handle_t *handle) {
+    ZL_ASSERT_LEASED(pool, block);
     zl_name(pool, block, handle);
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
@@ -165,6 +173,7 @@ void zl_retire(zl_pool_t *pool, const zl_handle_t *handle) {
 }
 
 void zl_clear_scope(zl_pool_t *pool, uint32_t scope) {
+    ZL_ASSERT_LEASED(pool, scope);
     zl_lock(pool);
     for (; pool->blocks[scope].first; zl_commit(pool)) zl_end_ticket(pool, pool->blocks[scope].first);
     zl_unlock_and_trim(pool);

@@ -5,7 +5,11 @@ enum { SPINS = 500, RECHECK_NS = 20 * 1000 * 1000 };
 
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 
-void zl_process_lock(void) { pthread_mutex_lock(&process_lock); }
+void zl_process_lock(void) {
+    ZL_ASSERT(!zl_locked_header);
+    pthread_mutex_lock(&process_lock);
+}
+
 void zl_process_unlock(void) { pthread_mutex_unlock(&process_lock); }
 
 static void repair(zl_pool_t *pool) {
@@ -43,18 +47,28 @@ static int acquire(pthread_mutex_t *mutex) {
     return result;
 }
 
+static void unlock_mutex(zl_header_t *header) {
+    if (ZL_DEBUG) zl_locked_header = NULL;
+    pthread_mutex_unlock(&header->mutex);
+}
+
 void zl_lock(zl_pool_t *pool) {
     zl_header_t *header = pool->header;
+    ZL_ASSERT(!zl_locked_header);
     for (;;) {
-        if (acquire(&header->mutex) == EOWNERDEAD) repair(pool);
+        int result = acquire(&header->mutex);
+        if (ZL_DEBUG) zl_locked_header = header;
+        if (result == EOWNERDEAD) repair(pool);
         if (!pool->forking) break;
-        pthread_mutex_unlock(&header->mutex);
+        /* Another thread is about to fork, and has the process lock until it has done so. Wait for that. */
+        unlock_mutex(header);
         zl_process_lock();
         zl_process_unlock();
     }
     uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
     header->writer = member;
     pool->journal = &pool->members[member].journal;
+    ZL_ASSERT(!pool->journal->length);
     ZL_STEP("locked");
     if (header->to_free) zl_finish_freeing(pool); /* a dead owner's unfinished work */
 }
@@ -62,6 +76,6 @@ void zl_lock(zl_pool_t *pool) {
 void zl_unlock(zl_pool_t *pool) {
     zl_commit(pool);
     if (pool->header->to_free) zl_finish_freeing(pool);
-    pthread_mutex_unlock(&pool->header->mutex);
+    unlock_mutex(pool->header);
     ZL_STEP("unlocked");
 }

@@ -5,7 +5,6 @@
  * space goes, at death or exec, whatever descriptors the program closes and whatever children it has. */
 #include "pool/pool.h"
 
-#include <stdio.h>
 #include <sys/mman.h>
 
 static struct flock byte_of(uint32_t member) {

@@ -12,17 +12,20 @@ void zl_list_push(zl_pool_t *pool, uint32_t *head, uint32_t page) {
 void zl_list_remove(zl_pool_t *pool, uint32_t *head, uint32_t page) {
     uint32_t next = pool->pages[page].next, prev = pool->pages[page].prev;
     uint32_t *link = prev == ZL_NO_PAGE ? head : &pool->pages[prev].next;
+    ZL_ASSERT(*link == page && (next == ZL_NO_PAGE || pool->pages[next].prev == page));
     ZL_SET(pool, *link, next);
     if (next != ZL_NO_PAGE) ZL_SET(pool, pool->pages[next].prev, prev);
 }
 
 static void add_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, unsigned order) {
+    ZL_ASSERT(!pool->pages[run].tag && run % (1u << order) == 0);
     if (heap->free_runs[order] == ZL_NO_PAGE) ZL_ADD(pool, heap->nonempty_orders, 1u << order);
     ZL_SET(pool, pool->pages[run].tag, ZL_RUN_FREE | order);
     zl_list_push(pool, &heap->free_runs[order], run);
 }
 
 static void remove_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, unsigned order) {
+    ZL_ASSERT(pool->pages[run].tag == (ZL_RUN_FREE | order));
     zl_list_remove(pool, &heap->free_runs[order], run);
     ZL_SET(pool, pool->pages[run].tag, 0);
     if (heap->free_runs[order] == ZL_NO_PAGE) ZL_SUB(pool, heap->nonempty_orders, 1u << order);

@@ -99,6 +99,7 @@ static zl_status_t take_slot(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block
         zl_list_push(pool, spans, run);
     }
     zl_page_t *span = &pool->pages[*spans];
+    ZL_ASSERT(span->tag == (ZL_RUN_SPAN | size_class) && span->free_slots);
     uint32_t slot = zl_lowest_bit(span->free_slots);
     block->run = *spans;
     block->offset = (uint64_t)block->run * ZL_PAGE_BYTES + slot * slot_bytes;
@@ -132,6 +133,7 @@ static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block)
     unsigned size_class = span->tag & ZL_RUN_DETAIL;
     uint32_t *spans = &heap->spans[size_class];
     uint32_t slot = (uint32_t)(block->offset - (uint64_t)block->run * ZL_PAGE_BYTES) / zl_class_bytes(size_class);
+    ZL_ASSERT(span->tag >= ZL_RUN_SPAN && !(span->free_slots & zl_bit(slot)));
     if (!span->free_slots) {
         if (*spans != ZL_NO_PAGE) free_span_if_empty(pool, heap, *spans);
         zl_list_push(pool, spans, block->run);
@@ -141,6 +143,7 @@ static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block)
 }
 
 static void free_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
+    ZL_ASSERT(pool->pages[run].tag == ZL_RUN_USED && run != heap->kept_run);
     if (!pool->resident) {
         zl_buddy_give(pool, heap, run, pool->pages[run].pages);
         return;

@@ -1,8 +1,11 @@
 /* Rolling back. The stores that fill the journal are inline, in records.h. */
 #include "records/records.h"
 
+_Thread_local const zl_header_t *zl_locked_header;
+
 /* A death in here leaves the rest of the journal for the next owner. */
 void zl_rollback(zl_pool_t *pool) {
+    ZL_ASSERT_LOCKED(pool);
     zl_journal_t *journal = pool->journal;
     while (journal->length) {
         zl_undo_t entry = journal->entries[journal->length - 1];

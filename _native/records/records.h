@@ -85,6 +85,11 @@ static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind
         for (uint64_t bits_ = zl_holds(pool, member)[word_], block; \
              bits_ && (block = word_ * 64 + zl_lowest_bit(bits_), true); bits_ &= bits_ - 1)
 
+/* Kept only by a debug build: the header of the pool whose lock this thread has, or NULL. */
+extern _Thread_local const zl_header_t *zl_locked_header;
+#define ZL_ASSERT_LOCKED(pool) ZL_ASSERT(zl_locked_header == (pool)->header)
+#define ZL_ASSERT_LEASED(pool, block) ZL_ASSERT((pool)->leases[block] > 0)
+
 /* The journal. Every change to a shared record goes through ZL_SET, except to the fields of a record that was free at
  * the last commit and stays free if this change is undone.
  *
@@ -94,6 +99,8 @@ static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind
 static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, const char *step) {
     zl_journal_t *journal = pool->journal;
     uint64_t length = journal->length, old = 0;
+    ZL_ASSERT_LOCKED(pool);
+    ZL_ASSERT(length < ZL_JOURNAL_ENTRIES);
     ZL_STEP(step);
     memcpy(&old, field, width);
     journal->entries[length] = (zl_undo_t){(uint64_t)((const char *)field - (char *)pool->header) | (width == 8), old};
@@ -110,19 +117,21 @@ static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, con
     } while (0)
 
 #define ZL_ADD(pool, field, amount) ZL_SET(pool, field, (field) + (amount))
-#define ZL_SUB(pool, field, amount) ZL_SET(pool, field, (field) - (amount))
+#define ZL_SUB(pool, field, amount) ZL_SET(pool, field, (ZL_ASSERT((field) >= (amount)), (field) - (amount)))
 #define ZL_SET_IF_GIVEN(pool, field, value) ZL_SET(pool, field, (value) == UINT64_MAX ? (field) : (value))
 
 /* Counts a block in (`sign` is 1) or out (-1) of the live figures of a zl_heap_t or a zl_device_t. */
-#define ZL_COUNT_LIVE(pool, totals, block, sign)                                    \
-    do {                                                                            \
-        ZL_ADD(pool, (totals)->live_bytes, (uint64_t)(sign) * (block)->size_bytes); \
-        ZL_ADD(pool, (totals)->live_blocks, (uint64_t)(sign));                      \
-        if ((sign) > 0 && (totals)->live_bytes > (totals)->peak_bytes)              \
-            ZL_SET(pool, (totals)->peak_bytes, (totals)->live_bytes);               \
+#define ZL_COUNT_LIVE(pool, totals, block, sign)                                                         \
+    do {                                                                                                 \
+        ZL_ASSERT((sign) > 0 || ((totals)->live_blocks && (totals)->live_bytes >= (block)->size_bytes)); \
+        ZL_ADD(pool, (totals)->live_bytes, (uint64_t)(sign) * (block)->size_bytes);                      \
+        ZL_ADD(pool, (totals)->live_blocks, (uint64_t)(sign));                                           \
+        if ((sign) > 0 && (totals)->live_bytes > (totals)->peak_bytes)                                   \
+            ZL_SET(pool, (totals)->peak_bytes, (totals)->live_bytes);                                    \
     } while (0)
 
 static inline void zl_commit(zl_pool_t *pool) {
+    ZL_ASSERT_LOCKED(pool);
     ZL_STEP("before commit");
     atomic_signal_fence(memory_order_seq_cst);
     pool->journal->length = 0;

@@ -25,6 +25,7 @@ bool zl_is_resident(const zl_pool_t *pool, uint32_t first, uint32_t pages) {
 }
 
 void zl_set_resident(zl_pool_t *pool, zl_range_t range, bool resident) {
+    ZL_ASSERT_LOCKED(pool);
     zl_header_t *header = pool->header;
     uint32_t end = range.first + range.pages;
     if (end > header->resident_end) header->resident_end = end;

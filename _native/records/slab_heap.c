@@ -40,6 +40,7 @@ bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, z
 /* Pinned blocks are host memory, so they count among the pool's own as well. */
 void zl_slab_count(zl_pool_t *pool, const zl_block_t *block, int sign) {
     zl_slab_t *slab = zl_slab_at(pool, block->slab);
+    ZL_ASSERT(pool->blocks[block->slab].state == ZL_IN_SERVICE && (sign > 0 || slab->blocks));
     ZL_ADD(pool, slab->blocks, (uint32_t)sign);
     if (block->run == ZL_NO_PAGE) return;
     ZL_COUNT_LIVE(pool, &pool->header->devices[slab->device], block, sign);

@@ -11,6 +11,7 @@ uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes) {
     else
         return 0;
     zl_block_t *block = &pool->blocks[index];
+    ZL_ASSERT(!block->references && !block->first);
     block->generation++;
     block->kind = kind;
     block->size_bytes = size_bytes;
@@ -73,6 +74,7 @@ uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_
     else
         return 0;
     zl_ticket_t *ticket = &pool->tickets[index];
+    ZL_ASSERT(!ticket->block && pool->blocks[owner].references);
     ticket->serial++;
     ticket->orphaned_ns = 0;
     ticket->owner = owner;
@@ -89,6 +91,7 @@ uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_
 void zl_end_ticket(zl_pool_t *pool, uint32_t index) {
     zl_ticket_t *ticket = &pool->tickets[index];
     uint32_t block = ticket->block, *before = link_before(pool, ticket), *after = link_after(pool, ticket);
+    ZL_ASSERT(block && *before == index && *after == index);
     ZL_SET(pool, *before, ticket->next);
     ZL_SET(pool, *after, ticket->prev);
     ZL_SET(pool, ticket->block, 0);

@@ -1,5 +1,6 @@
 """Building and running the C programs of this folder."""
 
+import functools
 import os
 import re
 import shlex
@@ -21,7 +22,8 @@ CORE = sorted(path for path in NATIVE.rglob("*.c") if "python" not in path.relat
 CC = shlex.split(os.environ.get("CC", "cc"))
 STRICT = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
 PYTHON = ["-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_path("include")]
-SANITIZED = [*STRICT, "-DZL_FAULTS", "-g1", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+DEBUG = [*STRICT, "-DZL_DEBUG", "-DZL_FAULTS", "-g1", "-pthread"]
+SANITIZED = [*DEBUG, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 WATCHDOG_S = 100
 
 
@@ -58,6 +60,12 @@ def run(*command, **options):
         pytest.fail(f"{shlex.join(map(str, command))} ended with status {status}:\n{output}", pytrace=False)
     print(output, end="")
     return {name: int(number) for name, number in re.findall(r"(\w+)=(\d+)", output)}
+
+
+@functools.cache
+def symbols(object_file, *options):
+    listing = subprocess.run(["nm", "-P", *options, object_file], check=True, capture_output=True, text=True).stdout
+    return [line.split()[0] for line in listing.splitlines()]
 
 
 def compile_each(compiler, sources, folder):

@@ -9,7 +9,7 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["test_*"]
 
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
-    """Builds the named C files of this folder into a program over the core, under ASan and UBSan."""
+    """Builds the named C files of this folder into a program over the core's debug build, under ASan and UBSan."""
     folder = tmp_path_factory.mktemp("native")
     objects = compile_each([*CC, *SANITIZED, "-O1"], [*CORE, HERE / "harness.c"], folder)
 

@@ -3,10 +3,9 @@
 import graphlib
 import re
 import shutil
-import subprocess
 
 import pytest
-from c_programs import CC, NATIVE, PYTHON, STRICT, compile_each, run
+from c_programs import CC, NATIVE, PYTHON, STRICT, compile_each, run, symbols
 
 STACK = ["base", "layout", "records", "pool"]
 # For each folder, the others that it may use.
@@ -25,11 +24,6 @@ def uses_by_include(root):
             for found in {(folder / name).resolve() for folder in (path.parent, root)}:
                 if found.is_file():
                     yield path.relative_to(root), found.relative_to(root.resolve()), "#include"
-
-
-def symbols(object_file, *options):
-    listing = subprocess.run(["nm", "-P", *options, object_file], check=True, capture_output=True, text=True).stdout
-    return [line.split()[0] for line in listing.splitlines()]
 
 
 def uses_by_symbol(objects):

@@ -1,13 +1,32 @@
-"""The C code compiles without a warning, as it is built for users."""
+"""The C code as it is built for users: it compiles without a warning, and it can neither print nor abort."""
 
+import re
 import shutil
 
 import pytest
-from c_programs import CC, CORE, NATIVE, PYTHON, STRICT, compile_each
+from c_programs import CC, CORE, NATIVE, PYTHON, STRICT, compile_each, symbols
 
 
-def test_every_file_compiles_cleanly(tmp_path):
-    assert compile_each([*CC, *STRICT, "-O2", *PYTHON], sorted(NATIVE.rglob("*.c")), tmp_path)
+@pytest.fixture(scope="module")
+def release_objects(tmp_path_factory):
+    compiler = [*CC, *STRICT, "-O2", "-DNDEBUG", *PYTHON]  # as setuptools does, or Python's own headers would assert
+    return compile_each(compiler, sorted(NATIVE.rglob("*.c")), tmp_path_factory.mktemp("release"))
+
+
+def noisy_calls(objects):
+    called = {name for found in objects for name in symbols(found, "-u")}
+    return {
+        name for name in called if re.fullmatch(r"_*(abort|assert_fail|exit|perror|f?puts|[df]?printf)(_chk)?", name)
+    }
+
+
+def test_every_file_compiles_cleanly(release_objects):
+    assert release_objects
+
+
+def test_only_the_debug_build_can_print_or_abort(release_objects, tmp_path):
+    assert noisy_calls(release_objects) == set()
+    assert "abort" in noisy_calls(compile_each([*CC, *STRICT, "-O2", "-DZL_DEBUG"], [NATIVE / "pool/lock.c"], tmp_path))
 
 
 def test_the_core_compiles_cleanly_for_arm64(tmp_path):
