@@ -59,6 +59,18 @@ void zl_fault_step(const char *name);
          ? (dprintf(2, "%s:%d: zerolink_mp assertion failed: %s\n", __FILE__, __LINE__, #condition), abort()) \
          : (void)0)
 
+/* ZL_RACY marks reads that go without the lock on purpose, and ZL_PEEK is such a read of one field, as a relaxed atomic
+ * load. Each use says why a stale value does no harm. A build with ZL_TSAN supplies two functions, between which
+ * ThreadSanitizer ignores this thread's reads. */
+#ifdef ZL_TSAN
+void zl_begin_racy(void);
+uint64_t zl_end_racy(uint64_t result);
+#define ZL_RACY(read) (zl_begin_racy(), zl_end_racy((uint64_t)(read)))
+#else
+#define ZL_RACY(read) (read)
+#endif
+#define ZL_PEEK(field) ZL_RACY(__atomic_load_n(&(field), __ATOMIC_RELAXED))
+
 /* benchmarks/overhead.py builds with 0, to measure what the counters and trace points cost. */
 #ifndef ZL_OBSERVED
 #define ZL_OBSERVED 1

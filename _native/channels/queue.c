@@ -204,7 +204,7 @@ uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)qu
 
 bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event) {
     const zl_queue_t *queue = queue_of(port);
-    uint64_t length = __atomic_load_n(&queue->length, __ATOMIC_RELAXED);
+    uint64_t length = ZL_PEEK(queue->length); /* a wrong guess costs one needless try, or one short wait */
     return event == ZL_READABLE ? length > 0 : event != ZL_WRITABLE || length < queue->capacity;
 }
 

@@ -8,7 +8,7 @@ enum { COPY_ATTEMPTS = 8 };
 
 /* Keeps the compiler from reading the shared record again in place of the copy. */
 static void copy_once(void *to, const void *from, size_t size_bytes) {
-    memcpy(to, from, size_bytes);
+    ZL_RACY(memcpy(to, from, size_bytes));
     __asm__ volatile("" : : "r"(to) : "memory");
     atomic_thread_fence(memory_order_acquire);
 }
@@ -21,11 +21,12 @@ static bool copy_header_and_members(zl_pool_t *glimpse, const zl_pool_t *pool, u
         copy_once(&glimpse->members[index], &pool->members[index], offsetof(zl_member_t, journal));
         glimpse->members[index].journal.length = 0;
     }
-    return !memcmp(header->departed_counters, pool->header->departed_counters, sizeof header->departed_counters);
+    return !ZL_RACY(
+        memcmp(header->departed_counters, pool->header->departed_counters, sizeof header->departed_counters));
 }
 
 zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
-    uint32_t members_end = (uint32_t)zl_min(zl_max(pool->header->members_end, 1), ZL_MAX_MEMBERS);
+    uint32_t members_end = (uint32_t)zl_min(zl_max(ZL_PEEK(pool->header->members_end), 1), ZL_MAX_MEMBERS);
     zl_pool_t *glimpse = malloc(sizeof *glimpse);
     if (!glimpse) return NULL;
     copy_once(glimpse, pool, sizeof *glimpse);
@@ -133,7 +134,7 @@ static void add_holder(zl_backlog_row_t *row, int64_t pid) {
 
 static void count_holds(const walk_t *walk, zl_member_row_t *row) {
     for (uint32_t word = 0; word < zl_hold_words(walk->pool); word++) {
-        uint64_t bits = __atomic_load_n(&zl_holds(walk->pool, row->slot)[word], __ATOMIC_RELAXED);
+        uint64_t bits = ZL_PEEK(zl_holds(walk->pool, row->slot)[word]);
         for (; bits; bits &= bits - 1) {
             uint32_t index = word * 64 + zl_lowest_bit(bits);
             zl_block_t block = block_at(walk, index);

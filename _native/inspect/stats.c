@@ -42,7 +42,8 @@ static zl_holder_t holder(const zl_pool_t *pool, uint32_t member, int device) {
 
 size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBERS]) {
     size_t count = 0;
-    for (uint32_t member = 1; member < pool->header->members_end; member++) {
+    /* The lock is dropped between members, so a report may miss one that enrols meanwhile in any case. */
+    for (uint32_t member = 1; member < ZL_PEEK(pool->header->members_end); member++) {
         zl_lock(pool);
         if (pool->members[member].taken && (holders[count] = holder(pool, member, device)).held_blocks) count++;
         zl_unlock(pool);

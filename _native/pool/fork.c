@@ -37,7 +37,7 @@ void zl_after_fork_in_parent(zl_pool_t *pool) {
     int error = errno;
     ZL_STEP("forked parent");
     if (pool->child_member) close(pool->child_fd);
-    __atomic_store_n(&pool->forking, false, __ATOMIC_RELEASE);
+    pool->forking = false;
     errno = error;
 }
 

@@ -59,7 +59,7 @@ void zl_lock(zl_pool_t *pool) {
         int result = acquire(&header->mutex);
         if (ZL_DEBUG) zl_locked_header = header;
         if (result == EOWNERDEAD) repair(pool);
-        if (!pool->forking) break;
+        if (!atomic_load_explicit(&pool->forking, memory_order_relaxed)) break;
         /* Another thread is about to fork, and has the process lock until it has done so. Wait for that. */
         unlock_mutex(header);
         zl_process_lock();

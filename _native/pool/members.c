@@ -159,8 +159,9 @@ void zl_sweep(zl_pool_t *pool, int force) {
     if (!force && start_ns < pool->next_sweep_ns) return;
     int fd = zl_descriptor(pool);
     uint32_t found = 0;
-    for (uint32_t member = 1; fd >= 0 && member < pool->header->members_end; member++) {
-        if (member == pool->member || !pool->members[member].taken || !zl_is_dead(fd, member)) continue;
+    /* The first look at each member is without the lock. One that it misses is left for the next sweep. */
+    for (uint32_t member = 1; fd >= 0 && member < ZL_PEEK(pool->header->members_end); member++) {
+        if (member == pool->member || !ZL_PEEK(pool->members[member].taken) || !zl_is_dead(fd, member)) continue;
         zl_lock(pool);
         /* The slot may have changed hands, and the descriptor's number may have come to mean another file. */
         if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&

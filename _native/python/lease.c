@@ -55,7 +55,7 @@ static void lease_dealloc(zl_lease_t *lease) {
 
 static zl_lease_t *allocate_from(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind) {
     uint32_t block;
-    if (kind == ZL_DATA && pool->header->settings.pin) {
+    if (kind == ZL_DATA && ZL_PEEK(pool->header->settings.pin)) { /* while it changes, either value will do */
         PyObject *pinned = PyObject_CallFunction(zl_hooks.allocate_pinned, "K", (unsigned long long)size_bytes);
         if (pinned != Py_None) return (zl_lease_t *)pinned;
         Py_DECREF(pinned);

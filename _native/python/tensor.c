@@ -35,7 +35,8 @@ static bool find_dtype(PyObject *dtype, zl_view_t *view) {
 int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
     zl_pool_t *home = zl_home();
     if (!home) return -1;
-    if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || home->header->settings.verify) return 0;
+    /* Only Python sends checksums. While that setting changes, either value will do. */
+    if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || ZL_PEEK(home->header->settings.verify)) return 0;
     int result;
     /* No complex dtype is listed, so there is no conjugate bit to ask about. */
     if ((result = zl_take_truth(ZL_ASK(tensor, requires_grad))) ||

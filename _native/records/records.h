@@ -48,7 +48,7 @@ struct zl_pool {
     unsigned registry_index;
     _Atomic uint64_t uses, next_sweep_ns, next_collapse_ns;
 
-    bool forking; /* the holds have been copied for a child, and must not change until it exists */
+    _Atomic bool forking; /* the holds have been copied for a child, and must not change until it exists */
     uint32_t child_member;
     int child_fd;
 };

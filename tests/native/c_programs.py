@@ -24,6 +24,7 @@ STRICT = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIV
 PYTHON = ["-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_path("include")]
 DEBUG = [*STRICT, "-DZL_DEBUG", "-DZL_FAULTS", "-g1", "-pthread"]
 SANITIZED = [*DEBUG, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+THREAD_SANITIZED = [*DEBUG, "-DZL_TSAN", "-fsanitize=thread"]
 WATCHDOG_S = 100
 
 

@@ -1,6 +1,7 @@
 /* damage CASE
  *
- * Shows that the two oracles of the other programs, zl_check() and the byte patterns, can fail. */
+ * Shows that the checks on which the other programs rely can fail: zl_check(), the byte patterns and ThreadSanitizer.
+ */
 #include "harness.h"
 
 static zl_pool_t *pool;
@@ -94,7 +95,25 @@ static void early_reuse(void) {
     }
 }
 
+static void *allocate_one(void *done) {
+    new_marked(pool, 64, 1);
+    atomic_store_explicit((_Atomic bool *)done, true, memory_order_relaxed);
+    return NULL;
+}
+
+/* Reads a record that another thread has written, with no lock in between. A relaxed flag orders nothing. */
+static void race(void) {
+    pthread_t thread;
+    _Atomic bool done = false;
+    pool = new_pool(12);
+    EXPECT(!pthread_create(&thread, NULL, allocate_one, &done));
+    while (!atomic_load_explicit(&done, memory_order_relaxed)) usleep(100);
+    EXPECT_EQUAL(pool->header->heap.live_blocks, 1);
+    pthread_join(thread, NULL);
+}
+
 int main(int argc, char **argv) {
-    static const test_case_t cases[] = {{"records", records}, {"bytes", bytes}, {"early-reuse", early_reuse}};
+    static const test_case_t cases[] = {
+        {"records", records}, {"bytes", bytes}, {"early-reuse", early_reuse}, {"race", race}};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -12,6 +12,18 @@ void zl_fault_step(const char *name) {
     if (on_step) on_step(name);
 }
 
+#ifdef ZL_TSAN
+void AnnotateIgnoreReadsBegin(const char *file, int line);
+void AnnotateIgnoreReadsEnd(const char *file, int line);
+
+void zl_begin_racy(void) { AnnotateIgnoreReadsBegin(__FILE__, __LINE__); }
+
+uint64_t zl_end_racy(uint64_t result) {
+    AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
+    return result;
+}
+#endif
+
 void fail(const char *file, int line, const char *what) {
     dprintf(STDERR_FILENO, "FAILED %s:%d: %s %s\n", file, line, what, failure_context);
     _exit(1);

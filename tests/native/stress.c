@@ -129,12 +129,28 @@ static void take_census(void) {
     zl_free_glimpse(glimpse);
 }
 
+/* These look at the members before they take the lock, or without it. */
+static void report(void) {
+    zl_holder_t holders[ZL_MAX_MEMBERS];
+    size_t count = zl_holders(pool, ZL_HOST, holders);
+    for (size_t i = 0; i < count; i++) EXPECT(holders[i].held_bytes >= holders[i].held_blocks);
+    EXPECT(!zl_first_to_log(pool, ZL_INTEGRITY_FAILURES)); /* nothing here counts one */
+}
+
+static void reserve(worker_t *worker) {
+    zl_reserve_t progress;
+    zl_reserve_start(pool, random_below(&worker->random, 4 * MIB), &progress);
+    while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
+}
+
 static void keep_house(worker_t *worker) {
-    switch (random_below(&worker->random, 5)) {
+    switch (random_below(&worker->random, 7)) {
     case 0: zl_sweep(pool, 1); break;
     case 1: zl_empty_cache(pool); break;
     case 2: CHANGE_SETTING(pool, cache_limit_bytes, random_below(&worker->random, 32 * MIB)); break;
     case 3: take_census(); break;
+    case 4: report(); break;
+    case 5: reserve(worker); break;
     default: EXPECT_SOUND(pool);
     }
 }
