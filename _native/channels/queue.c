@@ -21,7 +21,7 @@ enum {
 
 static zl_queue_t *queue_of(const zl_port_t *port) {
     ZL_ASSERT_LEASED(port->pool, port->queue);
-    return zl_address(port->pool, port->queue);
+    return (zl_queue_t *)zl_address(port->pool, port->queue);
 }
 
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {

@@ -12,7 +12,7 @@
  * state of the last commit, and every invariant below holds at each commit.
  *
  * A type or constant that is stored in the file or in a handle belongs in this header, and any change to one needs a
- * new ZL_LAYOUT_VERSION.
+ * new ZL_LAYOUT_VERSION. tests/native/test_c_layout.py fails until it has one.
  *
  * The words:
  *   pool       the shared memory file
@@ -228,10 +228,6 @@ typedef struct zl_header {
     _Atomic uint64_t logged;                 /* a bit for each counter whose cause some process has logged */
     zl_device_t devices[ZL_MAX_DEVICES];
 } zl_header_t;
-
-_Static_assert(sizeof(zl_page_t) == 24 && sizeof(zl_block_t) == 64 && sizeof(zl_ticket_t) == 32 &&
-                   sizeof(zl_queue_t) == 64 && sizeof(zl_heap_t) == 280 && offsetof(zl_heap_t, spans) == 164,
-               "shared layout changed: bump ZL_LAYOUT_VERSION");
 
 /* The offset of each section in the file, and the sizes of its tables. */
 typedef struct zl_geometry {

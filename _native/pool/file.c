@@ -101,5 +101,5 @@ int zl_descriptor(const zl_pool_t *pool) {
 void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = above_standard_streams(fd); }
 
 uint64_t zl_file_offset(const zl_pool_t *pool, uint32_t block) {
-    return (uint64_t)((char *)zl_address(pool, block) - (char *)pool->header);
+    return (uint64_t)(zl_address(pool, block) - (char *)pool->header);
 }

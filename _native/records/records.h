@@ -58,11 +58,13 @@ typedef struct zl_range {
 } zl_range_t;
 
 /* These need no lock, if something keeps the block from being freed. */
-static inline void *zl_address(const zl_pool_t *pool, uint32_t block) {
+static inline char *zl_address(const zl_pool_t *pool, uint32_t block) {
     return pool->data + pool->blocks[block].offset;
 }
 static inline uint64_t zl_size_bytes(const zl_pool_t *pool, uint32_t block) { return pool->blocks[block].size_bytes; }
-static inline zl_slab_t *zl_slab_at(const zl_pool_t *pool, uint32_t slab) { return zl_address(pool, slab); }
+static inline zl_slab_t *zl_slab_at(const zl_pool_t *pool, uint32_t slab) {
+    return (zl_slab_t *)zl_address(pool, slab);
+}
 static inline uint64_t zl_slab_base(const zl_pool_t *pool, uint32_t slab) { /* what its blocks' offsets start from */
     return zl_slab_at(pool, slab)->device == ZL_PINNED ? pool->blocks[slab].offset + ZL_SLAB_RECORD_BYTES : 0;
 }
