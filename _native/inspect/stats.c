@@ -15,8 +15,7 @@ void zl_stats(zl_pool_t *pool, zl_stats_t *stats) {
         .space_bytes = (uint64_t)pool->space_pages * ZL_PAGE_BYTES,
         .max_blocks = pool->max_blocks,
     };
-    for (unsigned counter = 0; counter < ZL_COUNTERS; counter++)
-        stats->counters[counter] = header->departed_counters[counter];
+    memcpy(stats->counters, header->departed_counters, sizeof stats->counters);
     for (uint32_t index = 0; index < header->members_end; index++) {
         stats->members += pool->members[index].taken;
         for (unsigned counter = 0; counter < ZL_COUNTERS; counter++)

@@ -12,6 +12,7 @@ void zl_process_lock(void) {
 
 void zl_process_unlock(void) { pthread_mutex_unlock(&process_lock); }
 
+/* Undoes what the dead owner had not committed. The resident bitmap is not journalled, so its sum is taken again. */
 static void repair(zl_pool_t *pool) {
     zl_header_t *header = pool->header;
     pool->journal = &pool->members[header->writer].journal;
@@ -22,7 +23,7 @@ static void repair(zl_pool_t *pool) {
     pthread_mutex_consistent(&header->mutex);
 }
 
-/* A try takes the mutex's cache line away from its owner, and a look does not. */
+/* Each trylock takes the mutex's cache line away from its owner, which only reading the lock word does not. */
 static bool looks_taken(const pthread_mutex_t *mutex) {
 #ifdef __GLIBC__
     return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_RELAXED) != 0;
@@ -32,9 +33,9 @@ static bool looks_taken(const pthread_mutex_t *mutex) {
 #endif
 }
 
-static int acquire(pthread_mutex_t *mutex) {
-    int result;
-    for (int spin = 0; (result = pthread_mutex_trylock(mutex)) == EBUSY && spin < SPINS;) {
+/* Goes on after a first try has given `result`. Not inline, so that a try that succeeds need not set this up. */
+static __attribute__((noinline)) int keep_trying(pthread_mutex_t *mutex, int result) {
+    for (int spin = 0; result == EBUSY && spin < SPINS; result = pthread_mutex_trylock(mutex)) {
         do zl_pause();
         while (++spin < SPINS && looks_taken(mutex));
     }
@@ -56,7 +57,8 @@ void zl_lock(zl_pool_t *pool) {
     zl_header_t *header = pool->header;
     ZL_ASSERT(!zl_locked_header);
     for (;;) {
-        int result = acquire(&header->mutex);
+        int result = pthread_mutex_trylock(&header->mutex);
+        if (result) result = keep_trying(&header->mutex, result);
         if (ZL_DEBUG) zl_locked_header = header;
         if (result == EOWNERDEAD) repair(pool);
         if (!atomic_load_explicit(&pool->forking, memory_order_relaxed)) break;

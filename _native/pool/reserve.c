@@ -12,7 +12,7 @@ void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserv
     zl_lock(pool);
     ZL_SET(pool, settings->reserved_bytes, zl_max(settings->reserved_bytes, kept_bytes));
     zl_heap_free_kept_run(pool, &pool->header->heap);
-    uint32_t run = pages ? zl_heap_likely_run(pool, &pool->header->heap, pages) : ZL_NO_PAGE;
+    uint32_t run = pages ? zl_heap_choose_run(pool, &pool->header->heap, pages) : ZL_NO_PAGE;
     zl_unlock(pool);
     *reserve = (zl_reserve_t){run == ZL_NO_PAGE ? 0 : run, pages};
 }

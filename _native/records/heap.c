@@ -26,7 +26,9 @@ static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *po
 }
 
 /* The smallest run that is already warm, among the first few of each order; failing that, the smallest. */
-static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t orders, uint32_t pages) {
+uint32_t zl_heap_choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages) {
+    uint32_t orders = zl_buddy_orders(heap, pages);
+    if (!orders) return ZL_NO_PAGE;
     if (!pool->resident) return choose_run_in_slab(pool, heap, orders, pages); /* a slab is warm all over */
     for (uint32_t left = orders; left; left &= left - 1) {
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
@@ -34,11 +36,6 @@ static uint32_t choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_
             if (zl_is_resident(pool, run, pages)) return run;
     }
     return heap->free_runs[zl_lowest_bit(orders)];
-}
-
-uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages) {
-    uint32_t orders = zl_buddy_orders(heap, pages);
-    return orders ? choose_run(pool, heap, orders, pages) : ZL_NO_PAGE;
 }
 
 static uint64_t pages_for(uint64_t size_bytes) { return (size_bytes - 1) / ZL_PAGE_BYTES + 1; }
@@ -80,9 +77,7 @@ static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_byte
         *run = take_kept_run(pool, heap);
         return ZL_OK;
     }
-    uint32_t orders = zl_buddy_orders(heap, *pages);
-    if (!orders) return ZL_NO_SPACE;
-    *run = choose_run(pool, heap, orders, *pages);
+    if ((*run = zl_heap_choose_run(pool, heap, *pages)) == ZL_NO_PAGE) return ZL_NO_SPACE;
     zl_buddy_take(pool, heap, *run, *pages);
     return ZL_OK;
 }

@@ -128,7 +128,7 @@ static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, con
         ZL_ASSERT((sign) > 0 || ((totals)->live_blocks && (totals)->live_bytes >= (block)->size_bytes)); \
         ZL_ADD(pool, (totals)->live_bytes, (uint64_t)(sign) * (block)->size_bytes);                      \
         ZL_ADD(pool, (totals)->live_blocks, (uint64_t)(sign));                                           \
-        if ((sign) > 0 && (totals)->live_bytes > (totals)->peak_bytes)                                   \
+        if ((totals)->live_bytes > (totals)->peak_bytes && (sign) > 0)                                   \
             ZL_SET(pool, (totals)->peak_bytes, (totals)->live_bytes);                                    \
     } while (0)
 
@@ -162,7 +162,7 @@ bool zl_is_free_until(const zl_pool_t *pool, uint32_t page, uint32_t *end);
 void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap);
 zl_status_t zl_heap_alloc(zl_pool_t *pool, zl_heap_t *heap, zl_block_t *block, uint32_t *new_pages);
 void zl_heap_free(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block);
-uint32_t zl_heap_likely_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages); /* or ZL_NO_PAGE */
+uint32_t zl_heap_choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages); /* or ZL_NO_PAGE */
 void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes); /* call before allocating; may commit */
 void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap);                 /* commits */
 void zl_heap_free_empty_spans(zl_pool_t *pool, zl_heap_t *heap);              /* commits */
