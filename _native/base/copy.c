@@ -1,12 +1,14 @@
-/* The one copy into the pool. It never runs a torch kernel, because OpenMP hangs in a forked child. */
+/* Copying a user's bytes into a pool. Torch's own copy is not used, because its OpenMP threads hang in a forked
+ * child. */
 #include "base/base.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* Below this size the receiver still finds the bytes in a cache, which streaming stores would pass by. */
+/* Streaming stores go around the CPU's caches. That pays only for a copy so large that the receiver would not find its
+ * bytes in a cache anyway. */
 enum { STREAM_FROM_BYTES = 8 << 20 };
-enum { STREAM_PART_BYTES = 16 << 10 }; /* each part ends with a fence */
+enum { STREAM_PART_BYTES = 16 << 10 }; /* smaller parts do not pay for the fence that ends each one */
 
 __attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t size_bytes) {
     size_t at = -(uintptr_t)to % 64;

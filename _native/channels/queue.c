@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 
 enum {
-    RECHECK_NS = 50 * 1000 * 1000, /* the process that should wake us, or that was woken in our place, may be killed */
+    RECHECK_NS = 50 * 1000 * 1000, /* we may never be woken, if a process is killed at the wrong moment */
     SPIN_NS = 150 * 1000,
     POLL_NS = 20 * 1000,
     POLLS_PER_CLOCK = 32,
@@ -28,6 +28,7 @@ void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {
     *(zl_queue_t *)zl_address(pool, queue) = (zl_queue_t){.capacity = capacity};
 }
 
+/* Starts the event's next epoch, and wakes one sleeper, or for ZL_FINISHED all of them. */
 static void announce(zl_queue_t *queue, zl_event_t event) {
     _Atomic uint64_t *word = &queue->events[event];
     bool all = event == ZL_FINISHED;
@@ -35,12 +36,13 @@ static void announce(zl_queue_t *queue, zl_event_t event) {
     do next = (seen < ZL_SLEEPER || all ? 0 : seen / ZL_SLEEPER - 1) * ZL_SLEEPER + (uint32_t)(seen + 1);
     while (!atomic_compare_exchange_weak(word, &seen, next));
     ZL_STEP("before wake");
-    /* If nobody was there, those still counted have been killed or have timed out. */
+    /* If that woke nobody, the sleepers that are still counted have been killed or have timed out, so forget them. */
     if (seen >= ZL_SLEEPER && syscall(SYS_futex, word, FUTEX_WAKE, all ? INT_MAX : 1, NULL, NULL, 0) == 0)
         atomic_compare_exchange_strong(word, &next, (uint32_t)next);
 }
 
-/* Under the lock and after the commit. A death just before leaves the bell wrong until the next put or get. */
+/* Makes the eventfd readable exactly if there are messages. Call under the lock and after the commit. A death just
+ * before this leaves it wrong until the next put or get. */
 static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
     eventfd_t rings;
     if (!queue->watched) return;
@@ -105,15 +107,16 @@ zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
     return status;
 }
 
-/* The message keeps its tickets, so that going back needs no block and only the one ticket that it came by. */
+/* The message keeps its tickets for these blocks, so zl_queue_unget() has only to give the queue its ticket back. */
 static void lease_contents(zl_pool_t *pool, zl_mail_t *mail) {
     uint32_t ticket = pool->blocks[mail->message].first;
     for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
         zl_add_lease(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
 }
 
-/* A get follows a chain of records that the sender's core wrote last, and waits for each in turn. Records are reused
- * last in, first out, so the next message mostly has the same ones, and they can all be fetched at once. */
+/* A get reads a chain of records that the sender's core wrote last, and stalls on each cache miss in turn. Records are
+ * reused last in, first out, so the next message mostly has the same ones. Noting their addresses lets the next get
+ * prefetch them all at once. */
 static void note_trail(zl_port_t *port, const zl_ticket_t *ticket) {
     const zl_pool_t *pool = port->pool;
     const zl_block_t *message = &pool->blocks[ticket->block];
@@ -217,11 +220,15 @@ static bool poll_epoch(_Atomic uint64_t *word, uint32_t epoch, uint64_t until_ns
     return true;
 }
 
-/* The spin yields. If the other side shares our core it runs at once, and since both stay runnable the scheduler soon
- * parts them; two processes that wake each other in turn can stay on one core for good, with another one idle.
- * While yields come straight back, the core is ours, and polling between them sees a message sooner.
- * Each miss doubles the number of waits that go straight to sleep. A yield that lost a whole turn to some busy process
- * costs far more, so it earns a long rest. */
+/* Waits for a moment without sleeping, and returns true if the epoch has passed.
+ *
+ * It yields as it spins. If the other side shares our core, it then runs at once, and since both stay runnable the
+ * scheduler soon moves one away. Two processes that sleep and wake each other in turn can instead stay on one core for
+ * good, with another one idle. While yields come straight back, nobody else wants the core, and polling between them
+ * sees a message sooner.
+ *
+ * Each spin that fails doubles the number of rests: waits that skip the spin. A yield that gave a whole time slice to
+ * some busy process costs far more than a sleep, so after one the rests may grow much further. */
 static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64_t timeout_ns) {
     uint32_t rests_left = port->rests_left;
     if (rests_left) {

@@ -1,4 +1,8 @@
-/* Making and freeing torch's segments. */
+/* The allocator that torch.cuda.MemPool calls for its segments. Each segment is a ZL_SLAB_LENT slab.
+ *
+ * Torch calls with its allocator's lock taken, and another thread may want that lock while it has the GIL. So nothing
+ * here may call Python. Python hands over the driver's functions beforehand, and exports a segment when a tensor in it
+ * is first sent. */
 #include "device/device.h"
 
 #define EXPORTED __attribute__((visibility("default"), used))
@@ -38,7 +42,8 @@ static int grant(const zl_driver_t *driver, const zl_segment_t *segment, int ord
     return driver->cuMemSetAccess(segment->address, segment->size_bytes, description, 1);
 }
 
-/* Their memory is free only once each process has unmapped them, which takes Python and so cannot be awaited here. */
+/* Makes room on a full GPU, though not at once: a slab's memory is free only when each process has unmapped it. Python
+ * does that, so we cannot wait for it here. */
 static void retire_empty_slabs(const zl_source_t *source) {
     zl_sweep(source->pool, true);
     zl_device_trim(source->pool, source->device, true);
@@ -108,7 +113,8 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
     return (void *)(uintptr_t)node->segment.address;
 }
 
-/* Torch counts on the wait that cudaFree makes. If that fails, the segment stays until the process ends. */
+/* Torch expects this to wait for the GPU's queued work, as cudaFree does. If the wait fails, the segment stays until
+ * the process ends. */
 EXPORTED void zl_segment_free(void *address, size_t size_bytes, int ordinal, void *stream) {
     (void)size_bytes, (void)stream;
     zl_process_lock();

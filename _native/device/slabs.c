@@ -1,4 +1,4 @@
-/* Devices, their slabs, and the blocks in those. Each slab has a heap of its own, served by heap.c and buddy.c. */
+/* Devices, their slabs, and the blocks in those. records/slab_heap.c decides where in a slab a block lies. */
 #include "device/device.h"
 
 static zl_status_t start_device(zl_pool_t *pool, zl_device_t *device) {

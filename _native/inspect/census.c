@@ -1,12 +1,13 @@
-/* Who holds what, and what waits unread.
+/* Who holds what, and what waits unread, found without the pool's lock.
  *
- * The tables change while they are read. So each record is copied before it is judged, each index is checked against
- * the glimpse's own bounds, and no list is followed: the tables are scanned in order. */
+ * The tables change while they are read. That can make a figure slightly wrong, but must do no other harm. So each
+ * record is copied before it is judged, each index is checked against the glimpse's own bounds, and no list is
+ * followed: the tables are scanned in order. */
 #include "inspect/inspect.h"
 
 enum { COPY_ATTEMPTS = 8 };
 
-/* Keeps the compiler from reading the shared record again in place of the copy. */
+/* The barrier keeps the compiler from reading the shared record again in place of the copy. */
 static void copy_once(void *to, const void *from, size_t size_bytes) {
     ZL_RACY(memcpy(to, from, size_bytes));
     __asm__ volatile("" : : "r"(to) : "memory");
@@ -41,7 +42,7 @@ zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     glimpse->member = 0;
     glimpse->forking = false;
     pthread_mutex_init(&header->mutex, NULL);
-    header->to_free = 0; /* or taking the lock would start to free them */
+    header->to_free = 0; /* or taking the glimpse's lock would free blocks of the real pool */
     header->members_end = members_end;
     header->blocks_end = (uint32_t)zl_min(header->blocks_end, pool->max_blocks);
     header->tickets_end = (uint32_t)zl_min(header->tickets_end, pool->max_tickets);
@@ -94,7 +95,7 @@ static bool read_queue(const walk_t *walk, const zl_block_t *block, zl_backlog_r
     row->messages = queue.length;
     row->capacity = queue.capacity;
     row->puts = queue.puts;
-    return queue.length <= walk->pool->max_tickets; /* a new queue has the block's old bytes for a moment */
+    return queue.length <= walk->pool->max_tickets; /* longer: a new queue that is not initialised yet */
 }
 
 static void count_slab(const walk_t *walk, uint32_t index, const zl_block_t *block) {
@@ -183,7 +184,8 @@ static void count_messages(const walk_t *walk) {
     }
 }
 
-/* Sorting the pairs of block and backlog brings the repeats of each together. */
+/* A tensor may wait in one backlog several times, and in several backlogs. To count its bytes once, this sorts pairs of
+ * block and backlog, which brings the repeats together. */
 static bool count_tensors(const walk_t *walk) {
     uint64_t *pairs = malloc((walk->pool->header->tickets_end + 1) * sizeof *pairs);
     size_t count = 0;

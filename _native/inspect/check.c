@@ -140,7 +140,8 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
     return NULL;
 }
 
-/* Each block has been shown to sit in a slot or a run, so two overlap only if they start together. */
+/* check_blocks() has shown that each block starts a slot or a run of its own size, so two overlap only if they start
+ * together. */
 static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
     uint64_t *offsets = malloc(pool->header->blocks_end * sizeof *offsets);
     size_t count = 0;

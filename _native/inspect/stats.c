@@ -1,4 +1,4 @@
-/* Counting and reporting. Reading takes no lease and needs no membership. */
+/* A pool's totals, and how much each member holds, read under the lock. */
 #include "inspect/inspect.h"
 
 void zl_mark_snapshot(zl_pool_t *pool, uint32_t scope) { pool->blocks[scope].state = ZL_SNAPSHOT; }

@@ -1,10 +1,10 @@
-/* The bytes that name a block, and the view that may follow them. */
+/* Writing and reading handles, and the view of an array that may follow one. */
 #include "layout/layout.h"
 
 enum { VIEW_HEAD_BYTES = offsetof(zl_view_t, shape) };
 
-/* Catches accidents, not forgery: whoever can send a pickle can run code anyway. Each step is one-to-one, so a change
- * within one word always changes the result. */
+/* The checksum catches accidents, not forgery: whoever can send a pickle can run code anyway. Each step maps states one
+ * to one, so a change within one word always changes the result. */
 static uint64_t mix(uint64_t state, const char *bytes, size_t size_bytes) {
     for (size_t at = 0; at < size_bytes; at += 8) {
         uint64_t word = 0;

@@ -1,10 +1,11 @@
-/* Which pages of the data area have memory behind them: counting new ones and giving free ones back. */
+/* The cache of free pages that are resident: adding to it as the pool grows, and punching pages out of the file to give
+ * their memory back to the kernel. */
 #include "pool/pool.h"
 
 #include <sched.h>
 #include <sys/mman.h>
 
-/* Bounds on the work done in one hold of the lock. */
+/* Long walks drop the lock between turns. These bound the work of one turn. */
 enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096, COLD_PUNCHES_PER_TURN = 64 };
 
 static uint64_t cached_pages(const zl_pool_t *pool) {
@@ -24,7 +25,7 @@ bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
     return cached_pages(pool) + pages <= cache_room_pages(pool);
 }
 
-/* Takes in the rest of the huge pages at both ends when the cache has room for it. */
+/* Rounds the range out to whole huge pages, if the cache has room for the extra pages. */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
     zl_range_t exact = {first, pages}, rounded = {first / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES, 0};
     rounded.pages = (uint32_t)zl_round_up(first + pages, ZL_HUGE_PAGE_PAGES) - rounded.first;
@@ -37,13 +38,13 @@ zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
     zl_status_t status = zl_populate(pool, range);
     zl_lock(pool);
-    zl_set_resident(pool, range, true); /* again: a trim may have punched the free part before we filled it */
+    zl_set_resident(pool, range, true); /* again, because a trim may have punched its free pages meanwhile */
     zl_unlock(pool);
     return status;
 }
 
-/* Under the lock, so that the pages are still free. Where the kernel's pages are larger than ours, only whole ones
- * go: it would round the end up, into a neighbour. */
+/* Runs under the lock, so that the pages stay free. Where the kernel's pages are larger than ours, the range shrinks to
+ * whole ones, because the kernel would round its end up into a neighbouring block. */
 static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
     uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
     first = (uint32_t)zl_round_up(first, unit);
@@ -52,7 +53,8 @@ static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
         zl_set_resident(pool, (zl_range_t){first, end - first}, false);
 }
 
-/* Keeps the lowest free pages, which the allocator will come to first. Returns where to go on. */
+/* One turn of a trim. It spares the first `keep_pages` of the cache, since the allocator comes to low pages first, and
+ * punches the rest. Returns the page at which to go on. */
 static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) {
     for (uint32_t step = 0, end; step < RUNS_PER_TURN && page < pool->header->resident_end; step++, page = end) {
         if (!zl_is_free_until(pool, page, &end)) continue;
@@ -69,7 +71,8 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
     return page;
 }
 
-/* Free pages below `stop`, whether they are counted or not. Returns where to go on. */
+/* One turn of punching every free page below `stop`, whatever the resident bitmap says of it. Returns the page at which
+ * to go on. */
 static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
     for (uint32_t step = 0, punches = 0, end; step < RUNS_PER_TURN && page < stop; step++, page = end) {
         if (!zl_is_free_until(pool, page, &end)) continue;
@@ -98,7 +101,7 @@ static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
     }
 }
 
-/* Goes a quarter below the limit, so that the walk is not repeated at each release. */
+/* Trims to a quarter below the limit, or each of the next releases would start another walk. */
 void zl_trim(zl_pool_t *pool) {
     zl_lock(pool);
     bool over = cache_is_over(pool);
@@ -139,7 +142,8 @@ void zl_empty_cache(zl_pool_t *pool) {
     }
 }
 
-/* Pages are warmed by the huge page, for the blocks that usually follow. A snapshot is followed by none. */
+/* Growth warms whole huge pages, for the blocks that usually follow. This undoes that for a caller that expects no
+ * more, such as one that has just published an object. */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
     zl_lock(pool);

@@ -33,7 +33,8 @@ zl_status_t zl_close_and_fail(int fd, zl_status_t status) {
     return status;
 }
 
-/* In a program that was started with a standard stream closed, a stray message would land in the pool's header. */
+/* In a program that was started with a standard stream closed, the pool could get descriptor 1 or 2. Anything printed
+ * would then overwrite its header. */
 static int above_standard_streams(int fd) {
     if (fd > STDERR_FILENO) return fd;
     int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
@@ -55,7 +56,8 @@ zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {
         free(pool);
         return zl_close_and_fail(fd, ZL_SYSTEM);
     }
-    /* The locker ends when no byte is locked. This one stays so while any process has the pool, member or not. */
+    /* The locker, the helper process that keeps GPU slabs' descriptors, ends when no byte of the file is locked. This
+     * lock keeps it going while any process has mapped the pool, member or not. */
     fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = ZL_MAPPED_BYTE, .l_len = 1});
     *pool = (zl_pool_t){
         .header = (void *)base,

@@ -1,6 +1,9 @@
-/* A child needs its own holds on all that it inherits before the parent can release any, so the parent enrols it
- * ahead of the fork. The child's file lock crosses as an open, close-on-exec descriptor: after a failed fork or an
- * exec nothing keeps it, and the next sweep takes the holds back. */
+/* Giving a forked child its holds.
+ *
+ * A child needs its own holds on all that it inherits before the parent can release any, so the parent enrols it ahead
+ * of the fork. A member is alive while its byte of the file is locked (members.c), and the child inherits that lock as
+ * an open, close-on-exec descriptor. After a failed fork or an exec nothing keeps the descriptor, and the next sweep
+ * ends the holds. */
 #include "pool/pool.h"
 
 static void copy_holds(zl_pool_t *pool, uint32_t to_member) {
@@ -20,7 +23,8 @@ void zl_before_fork(zl_pool_t *pool) {
     zl_lock(pool);
     if (pool->held_blocks) {
         zl_unlock(pool);
-        /* A fork cannot be refused from here. With no membership for the child, member 0 keeps its blocks for good. */
+        /* A fork handler cannot refuse the fork. If the child cannot be enrolled, its holds go to member 0, which keeps
+         * those blocks for as long as the pool lasts. */
         if (zl_enrol(pool, &pool->child_member, &pool->child_fd)) {
             pool->child_member = 0;
             zl_count(pool, ZL_FALLBACKS, 1);
@@ -52,5 +56,5 @@ void zl_after_fork_in_child(zl_pool_t *pool) {
         return;
     }
     pool->members[pool->member].pid = pool->pid;
-    zl_become(pool, pool->member, pool->child_fd); /* if it cannot map, the open descriptor keeps the lock */
+    zl_become(pool, pool->member, pool->child_fd); /* if this fails, the descriptor stays open and keeps us alive */
 }

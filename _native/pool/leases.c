@@ -1,8 +1,9 @@
-/* A block's life: allocate, offer, claim, release. */
+/* Leases, from allocating a block to releasing it, and the tickets by which a block passes to another process. */
 #include "pool/pool.h"
 
 enum { ERRAND_ROOM_BYTES = 8 << 20 }; /* how far errands may pass the limit */
 
+/* Adds to the count unless it equals `unless`, and says whether it did. */
 static bool add_unless(_Atomic uint32_t *count, uint32_t amount, uint32_t unless) {
     uint32_t seen = atomic_load_explicit(count, memory_order_acquire);
     while (seen != unless)
@@ -20,8 +21,8 @@ void zl_add_lease(zl_pool_t *pool, uint32_t block, uint32_t ticket_to_end) {
     }
     if (ticket_to_end) zl_end_ticket(pool, ticket_to_end);
     zl_commit(pool);
-    /* At 0 no other thread has a reference to copy or drop, so a store will do. It publishes the generation to
-     * zl_retain_if_held(), which takes no lock. */
+    /* At 0 no other thread has a lease to copy or end, so a store will do. Its release order lets zl_retain_if_held(),
+     * which takes no lock, see the block's current generation. */
     if (!add_unless(&pool->leases[block], 1, 0)) atomic_store_explicit(&pool->leases[block], 1, memory_order_release);
 }
 
@@ -30,7 +31,7 @@ void zl_drop_lease(zl_pool_t *pool, uint32_t block) {
     ZL_ASSERT_LEASED(pool, block);
     uint64_t *word = &zl_holds(pool, pool->member)[block / 64];
     if (atomic_fetch_sub(&pool->leases[block], 1) > 1) return;
-    /* The child of a fork that found no membership has references without holds. */
+    /* A forked child that could not be enrolled has leases without holds: member 0 holds those blocks for it. */
     if (!pool->member || !(*word & zl_bit(block))) return;
     ZL_SUB(pool, *word, zl_bit(block));
     zl_unreference(pool, block);
@@ -109,7 +110,8 @@ void zl_name(zl_pool_t *pool, uint32_t block, zl_handle_t *handle) {
                             .fd = pool->fd};
 }
 
-/* The scope for tickets in channels that we cannot see. The root owns it, so it outlasts its member. */
+/* This member's outbox: the scope for tickets that travel by a channel which is not ours, so that we cannot tell when
+ * it ends. ZL_ROOT keeps the outbox, so it outlasts its member. 0 if a table is full. */
 static uint32_t outbox(zl_pool_t *pool) {
     zl_member_t *member = &pool->members[pool->member];
     if (!member->outbox_ticket) {
@@ -152,7 +154,8 @@ zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind)
     if (handle->pool_id != zl_id(pool) || handle->block <= ZL_ROOT || handle->block >= pool->max_blocks)
         return ZL_DAMAGED;
     const zl_block_t *block = &pool->blocks[handle->block];
-    /* A get has taken the holds for its whole message. Not for a GPU block, which zl_revoke() may be changing. */
+    /* A handle without a ticket came in a queue's message, and the get has leased its block already, so no lock is
+     * needed. A GPU block always takes the lock, because zl_revoke() may be changing its generation. */
     if (!handle->ticket && kind == ZL_DATA && zl_retain_if_held(pool, handle->block, handle->generation)) {
         if (block->kind == kind) return ZL_OK;
         zl_release(pool, handle->block);

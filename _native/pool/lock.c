@@ -1,4 +1,4 @@
-/* The pool's lock, and repair after its owner has died. */
+/* The two locks, and repair after a process has died with a pool's lock. */
 #include "pool/pool.h"
 
 enum { SPINS = 500, RECHECK_NS = 20 * 1000 * 1000 };
@@ -39,7 +39,8 @@ static __attribute__((noinline)) int keep_trying(pthread_mutex_t *mutex, int res
         do zl_pause();
         while (++spin < SPINS && looks_taken(mutex));
     }
-    /* The waiter that an unlock wakes may be killed before it passes the wake-up on, so never sleep for long. */
+    /* An unlock wakes one waiter. If that one is killed before it takes the mutex, nobody wakes the rest, so each
+     * sleeps only for a short while. */
     while (result != 0 && result != EOWNERDEAD) {
         uint64_t until_ns = zl_clock_ns(CLOCK_REALTIME) + RECHECK_NS;
         struct timespec until = {(time_t)(until_ns / 1000000000), (long)(until_ns % 1000000000)};

@@ -1,8 +1,8 @@
-/* Who is alive, and taking back what the dead held.
+/* Enrolling members, telling which are alive, and sweeping: ending the holds of those that are not.
  *
- * A member locks one byte of the file on an open file description of its own, keeps that description through a
- * one-page MADV_DONTFORK mapping, and closes the descriptor. The kernel then drops the lock exactly when the address
- * space goes, at death or exec, whatever descriptors the program closes and whatever children it has. */
+ * A member locks one byte of the file on an open file description of its own. It keeps that description through a
+ * one-page MADV_DONTFORK mapping, its lifeline, and closes the descriptor. The kernel then drops the lock exactly when
+ * the address space goes, at death or exec, whatever descriptors the program closes and whatever children it has. */
 #include "pool/pool.h"
 
 #include <sys/mman.h>
@@ -11,15 +11,15 @@ static struct flock byte_of(uint32_t member) {
     return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = member, .l_len = 1};
 }
 
-/* Doubt counts as life: it only delays reuse. */
+/* If the kernel cannot say, the member counts as alive, which only delays the reuse of its blocks. */
 bool zl_is_dead(int fd, uint32_t member) {
     struct flock lock = byte_of(member);
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
-/* The lock goes with the address space, a moment before the GPU driver sees the process's files close and stops its
- * work. That has happened once the process is gone, or is a zombie with no other thread. After an exec, or if the pid
- * has come to mean another process, time has to do. */
+/* A member's byte is unlocked a moment before the GPU driver sees the process's files close and stops its work. The
+ * driver has done so once the process is gone, or is a zombie with no other thread. After an exec, or if the pid has
+ * been reused, neither will be seen, so then we wait for a fixed time. */
 static bool gpu_work_has_ended(zl_member_t *member) {
     const uint64_t patience_ns = UINT64_C(10000000000);
     if (!member->uses_gpu) return true;
@@ -99,7 +99,8 @@ bool zl_become(zl_pool_t *pool, uint32_t member, int fd) {
     return true;
 }
 
-/* The process lock keeps a fork from copying the descriptor, with which the child would keep us alive. */
+/* The process lock keeps another thread from forking while the descriptor is open. The child would inherit it, and this
+ * member would seem alive for as long as the child is. */
 static zl_status_t enrol_self(zl_pool_t *pool) {
     uint32_t member;
     int fd;
@@ -119,7 +120,7 @@ zl_status_t zl_lock_as_member(zl_pool_t *pool) {
     return status;
 }
 
-/* The slot is freed last, so a sweeper that dies here leaves the rest to the next. */
+/* The member's record is freed last, so if we die in here the next sweep finds it and does the rest. */
 static void recover(zl_pool_t *pool, uint32_t index) {
     zl_member_t *member = &pool->members[index];
     uint64_t *holds = zl_holds(pool, index), *departed = pool->header->departed_counters;
@@ -140,6 +141,7 @@ static void recover(zl_pool_t *pool, uint32_t index) {
     ZL_SET(pool, member->taken, 0);
 }
 
+/* A dead member's outbox ends when it is empty, or when the grace time is over. */
 static void end_orphaned_outboxes(zl_pool_t *pool) {
     zl_lock(pool);
     uint64_t now_ns = zl_now_ns();
@@ -163,7 +165,7 @@ void zl_sweep(zl_pool_t *pool, int force) {
     for (uint32_t member = 1; fd >= 0 && member < ZL_PEEK(pool->header->members_end); member++) {
         if (member == pool->member || !ZL_PEEK(pool->members[member].taken) || !zl_is_dead(fd, member)) continue;
         zl_lock(pool);
-        /* The slot may have changed hands, and the descriptor's number may have come to mean another file. */
+        /* Look again: a new member may have taken the record, and `fd` may have come to mean another file. */
         if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
             gpu_work_has_ended(&pool->members[member])) {
             recover(pool, member);

@@ -1,4 +1,4 @@
-/* Making, mapping and unmapping a pool's file. */
+/* Creating and opening a pool, and its settings. */
 #include "pool/pool.h"
 
 #include <sys/stat.h>

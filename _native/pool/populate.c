@@ -29,10 +29,10 @@ typedef struct warming {
     zl_range_t range;
     _Atomic uint32_t next_huge_page;
     _Atomic bool refused;
-    _Atomic uint64_t huge_ns, small_ns; /* what the last huge page of each kind took */
+    _Atomic uint64_t huge_ns, small_ns; /* what the last 2 MiB took as one huge page, and as small ones */
 } warming_t;
 
-/* Not the wall clock, by which a thread that lost its turn would blame the kernel. */
+/* CPU time, because by the wall clock a thread that was descheduled would conclude that huge pages are slow. */
 static uint64_t thread_ns(void) { return zl_clock_ns(CLOCK_THREAD_CPUTIME_ID); }
 
 int zl_advise(zl_pool_t *pool, zl_range_t range, int advice) {
@@ -43,7 +43,8 @@ static zl_range_t pages_of(uint32_t huge_page) {
     return (zl_range_t){huge_page * ZL_HUGE_PAGE_PAGES, ZL_HUGE_PAGE_PAGES};
 }
 
-/* The last huge page is mostly shared with other blocks, and so would never be collapsed later. */
+/* Whether to fill this part with small pages and collapse it later. Never the range's last part: it is mostly shared
+ * with other blocks, and zl_collapse_some() would pass it by. */
 static bool puts_off_collapse(const warming_t *work, zl_range_t part) {
     return work->range.pages >= LARGE_RANGE_PAGES && part.first + part.pages < work->range.first + work->range.pages &&
            work->huge_ns > zl_max(SLOW_COLLAPSE_NS, 2 * work->small_ns);
@@ -94,7 +95,8 @@ zl_status_t zl_populate(zl_pool_t *pool, zl_range_t range) {
     return work.refused ? ZL_NO_MEMORY : ZL_OK;
 }
 
-/* Only huge pages that lie wholly in the block: a collapse would fill the holes of any other. */
+/* Collapses some of a block's huge pages that were put off, as far as the time budget allows. Only those that lie
+ * wholly in the block, because collapsing any other would fill in free pages that have been punched. */
 void zl_collapse_some(zl_pool_t *pool, uint32_t index) {
     const zl_block_t *block = &pool->blocks[index];
     uint32_t end = (uint32_t)((block->offset + block->size_bytes) / ZL_PAGE_BYTES / ZL_HUGE_PAGE_PAGES);

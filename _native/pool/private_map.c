@@ -23,5 +23,5 @@ zl_private_map_t *zl_map_private(int fd, uint64_t start, uint64_t end) {
 void zl_unmap_private(zl_private_map_t *map) {
     munmap((void *)map->address, map->size_bytes);
     free(map);
-    zl_close_idle_pools(); /* or a reader would keep all the memory of a publisher that has ended */
+    zl_close_idle_pools(); /* or a reader would keep the pool of a publisher that has ended */
 }

@@ -64,7 +64,7 @@ void zl_use_pool(zl_pool_t *pool) { atomic_fetch_add_explicit(&pool->uses, 1, me
 void zl_unuse_pool(zl_pool_t *pool) { atomic_fetch_sub_explicit(&pool->uses, 1, memory_order_release); }
 
 static bool has_unread_tickets(zl_pool_t *pool) {
-    if (!pool->member) return false; /* a viewer never takes the lock */
+    if (!pool->member) return false; /* so a process that only looks never waits for the lock */
     zl_lock(pool);
     uint32_t ticket = pool->members[pool->member].outbox_ticket;
     bool unread = ticket && pool->blocks[pool->tickets[ticket].block].first;

@@ -1,10 +1,11 @@
-/* Warming free pages ahead of need. Nobody holds them meanwhile, so blocks can land there already, and neither a fork
- * nor a death leaves anything behind. */
+/* Warming free pages ahead of need. The pages stay free meanwhile, so blocks can be placed in them already, and neither
+ * a fork nor a death leaves them in use. */
 #include "pool/pool.h"
 
-enum { RUNS_PER_STEP = 4096 }; /* a bound on the work done in one hold of the lock */
+enum { RUNS_PER_STEP = 4096 }; /* a bound on the work done without dropping the lock */
 
-/* Where a block of that size would go, which then serves smaller ones too. Failing that, from the lowest page. */
+/* Starts where one block of that size would be placed, since that run can serve smaller blocks too. If no run is long
+ * enough, starts from the lowest page. */
 void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserve) {
     uint32_t pages = (uint32_t)zl_min(zl_round_up(size_bytes, ZL_PAGE_BYTES) / ZL_PAGE_BYTES, pool->space_pages);
     uint64_t kept_bytes = size_bytes + 2 * ZL_HUGE_PAGE_BYTES; /* with the rest of the huge pages at its ends */
@@ -17,7 +18,7 @@ void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserv
     *reserve = (zl_reserve_t){run == ZL_NO_PAGE ? 0 : run, pages};
 }
 
-/* The next free pages, within one huge page. None yet, if many blocks lie in the way. */
+/* The next free pages, within one huge page. The range is empty if this step has met only blocks. */
 static zl_range_t next_free(const zl_pool_t *pool, const zl_reserve_t *reserve) {
     uint32_t page = reserve->next_page;
     for (uint32_t step = 0, end; step < RUNS_PER_STEP && page < pool->space_pages; step++, page = end) {
@@ -33,7 +34,8 @@ zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow
     zl_heap_free_kept_run(pool, &pool->header->heap);
     zl_range_t range = next_free(pool, reserve), to_warm = {0, 0};
     uint32_t cold_pages = range.pages - zl_resident_pages(pool, range.first, range.pages);
-    /* empty_cache() ends a reserve. So does a full cache, which has as much warm already, or all that fits. */
+    /* zl_empty_cache() ends a reserve. So does a full cache: either enough pages are resident already, or the pool's
+     * limit allows no more. */
     bool ended = range.first >= pool->space_pages || !pool->header->settings.reserved_bytes ||
                  !zl_cache_has_room(pool, cold_pages);
     if (!ended && cold_pages && may_grow) to_warm = zl_mark_resident(pool, range.first, range.pages);
@@ -43,7 +45,7 @@ zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow
     if (!to_warm.pages) return ZL_OK;
     zl_status_t status = zl_warm(pool, to_warm);
     zl_lock(pool);
-    if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* empty_cache() came in between */
+    if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* it was ended meanwhile */
     zl_unlock(pool);
     return status;
 }

@@ -35,8 +35,9 @@ static int raise_again(void *error) {
     return -1;
 }
 
-/* A profiler must not change the outcome of a transfer. On the main thread its error may be a signal handler's, which
- * is put off until Python next runs. Elsewhere it is only reported. */
+/* A profiler must not change the outcome of a transfer, so an error from the tracer is not raised here. On the main
+ * thread the error may come from a signal handler, so it is raised when Python next runs. On any other thread it is
+ * only reported. */
 static void set_tracer_error_aside(void) {
     PyObject *type, *error, *traceback;
     if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {

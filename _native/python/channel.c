@@ -22,10 +22,11 @@ static void end_wait(PyObject **end) {
 static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, attempt_t *attempt, void *argument) {
     double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) return -1;
-    PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one span, however many sleeps it takes */
+    PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one phase, however many sleeps */
     for (uint64_t deadline_ns = 0;;) {
         uint32_t epoch = zl_queue_epoch(&channel->port, event);
-        /* A try in vain would take the lock from the very process that we wait for. One always follows a wait. */
+        /* Skip a first try that looks hopeless, because it would take the lock from the very process that we wait for.
+         * After a wait, always try. */
         bool in_vain = !deadline_ns && seconds > 1e-6 && !zl_queue_looks_ready(&channel->port, event);
         zl_status_t status = in_vain ? ZL_AGAIN : attempt(channel, argument);
         if (status == ZL_OK) return 1;
@@ -53,7 +54,8 @@ static void start_mail(zl_mail_t *mail, uint32_t *blocks) {
     mail->blocks = blocks;
 }
 
-/* Where the bytes of a message go: into the mail itself, or into a block that the mail then has. */
+/* Finds the place for a message's bytes: the mail itself if they are few, or else a new block, which the mail
+ * leases. */
 static char *place_message(zl_pool_t *pool, zl_mail_t *mail, uint64_t size_bytes, uint64_t most_short_bytes) {
     if (size_bytes <= most_short_bytes) {
         mail->short_bytes = (uint32_t)size_bytes;
@@ -77,7 +79,7 @@ static zl_status_t try_put(channel_t *channel, void *argument) {
     return zl_queue_put(&channel->port, mail);
 }
 
-/* Consumes the mail. If it is not `written`, an exception is set already. */
+/* Puts the mail, or ends its leases if that fails. If it is not `written`, an exception is set already. */
 static PyObject *deliver(channel_t *channel, zl_mail_t *mail, bool written, PyObject *timeout) {
     int delivered = written ? keep_trying(channel, ZL_WRITABLE, timeout, try_put, mail) : -1;
     if (delivered > 0) return Py_NewRef(Py_True);
@@ -91,8 +93,8 @@ static PyObject *deliver(channel_t *channel, zl_mail_t *mail, bool written, PyOb
 static bool is_temporary(PyObject *item) { return Py_Version < 0x030E0000 && Py_REFCNT(item) == 2; }
 
 static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
-    static zl_plain_t
-        *spare; /* too large for a small thread's stack; taken while in use, since put() can be re-entered */
+    /* Too large for a small thread's stack, so one is kept. It is taken while in use, since put() can be re-entered. */
+    static zl_plain_t *spare;
     if (!zl_expect_arguments(count, 2)) return NULL;
     zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
     if (!plain) return PyErr_NoMemory();
@@ -119,7 +121,8 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     return result;
 }
 
-/* The parts stay exported from the count to the copy, so none can change its size in between. */
+/* Copies the parts of a pickle into the mail. Their buffers stay exported from measuring to copying, so that none can
+ * change its size in between. */
 static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
     Py_ssize_t count = PyList_Size(parts), taken = 0;
     Py_buffer *buffers = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *buffers);
@@ -163,8 +166,9 @@ static PyObject *open_message(zl_pool_t *pool, uint32_t message) {
     return item;
 }
 
-/* A message that cannot be unpickled is used up, as in the standard queue. One whose unpickling Ctrl-C interrupted
- * goes back to the front; so does one that a pending signal would make the caller drop on return. */
+/* A message that cannot be unpickled is used up, as in the standard queue. But it goes back to the front of the queue
+ * if Ctrl-C interrupts the unpickling, or if a signal handler raises before we return, since the caller would never see
+ * the item. */
 static PyObject *get(channel_t *channel, PyObject *timeout) {
     uint32_t blocks[ZL_MAIL_BLOCKS];
     zl_mail_t mail;
@@ -182,7 +186,7 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     return item;
 }
 
-/* The count may have come down to 0 and risen again while we slept. */
+/* The count of unfinished tasks may have come down to 0 and risen again while we slept, which also ends a join. */
 static zl_status_t has_finished(channel_t *channel, void *finishes_before) {
     bool finished =
         !zl_queue_unfinished(&channel->port) || zl_queue_finishes(&channel->port) != *(uint32_t *)finishes_before;

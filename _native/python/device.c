@@ -10,7 +10,7 @@ typedef struct dropped {
     zl_pool_t *pool;
     uint32_t block;
     PyObject *streams; /* NULL for a pinned block */
-    void *stream;      /* the dropping thread's */
+    void *stream;      /* the current stream of the thread that dropped the storage */
     int ordinal;
 } dropped_t;
 
@@ -19,7 +19,8 @@ static _Atomic int bell = -1; /* an eventfd, once this process may have queued G
 static stream_getter_t *_Atomic current_stream;
 int zl_dlpack_gpu;
 
-/* On any thread, with or without the GIL. Whenever it cannot tell when the block will be idle, it keeps it for good. */
+/* Runs on any thread, with or without the GIL. If it cannot put the block on the list, nobody could tell when the GPU
+ * has finished with it, so the lease is never ended. */
 bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal) {
     if (bell < 0) return false;
     stream_getter_t *getter = current_stream;
@@ -49,7 +50,8 @@ static PyObject *defer_releases(PyObject *Py_UNUSED(module), PyObject *args) {
 /* A forked child has no GPU work, and nobody to empty the list. */
 static void stop_deferring(void) { bell = -1; }
 
-/* Straight into the caller's list: a result could be lost to Ctrl-C, which would release its blocks at once. */
+/* Appends to the caller's list rather than return one. Ctrl-C could drop a return value, and so release its blocks
+ * while the GPU still uses them. */
 static PyObject *take_dropped(PyObject *Py_UNUSED(module), PyObject *list) {
     for (dropped_t *entry = atomic_exchange(&dropped, NULL), *next; entry; entry = next) {
         zl_retain(entry->pool, entry->block); /* kept for good if memory runs out below */

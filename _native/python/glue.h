@@ -50,7 +50,7 @@ typedef struct dl_exchange {
     int (*borrow)(void *object, dl_tensor_t *tensor);
 } dl_exchange_t;
 
-/* Objects that the package hands down through bind(). Rare and slow work is done there, in Python. */
+/* Hooks: the objects that the Python package hands to bind(). Rare and slow work is done by calling them. */
 #define ZL_HOOKS(X)                                                                                                    \
     X(home), X(grow), X(join), X(error), X(tracer), X(tensor_type), X(tensor_base), X(storage_base), X(swap), X(view), \
         X(pool_unusual), X(use_count), X(from_weak), X(free_weak), X(reducers), X(tensor_reducer), X(loads),           \
@@ -63,7 +63,8 @@ extern struct zl_hooks {
 #define ZL_CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define ZL_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL
 
-/* zl_count() for callers with the GIL, which stands in for the atomic add. Only non-members share their counters. */
+/* zl_count() without its atomic add. The GIL excludes this process's other threads, and no other process writes a
+ * member's counters. Processes that are not enrolled share member 0's, so they still need it. */
 static inline void zl_count_with_gil(zl_pool_t *pool, unsigned counter, uint64_t amount) {
     if (!ZL_OBSERVED) return;
     uint32_t member = atomic_load_explicit(&pool->member, memory_order_relaxed);
@@ -80,8 +81,8 @@ bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
 int zl_take_truth(PyObject *result); /* these two consume `result`, and give -1 for NULL */
 int64_t zl_take_integer(PyObject *result);
 
-/* A profiler may bind `tracer`: tracer(phase) starts a phase, and returns what to call at its end. That call
- * is told whether the phase took place, or was only an attempt at work that is done again another way. */
+/* A profiler may bind the hook `tracer`. tracer(phase) starts a phase, and returns a function to call at its end. That
+ * function is told whether to count the phase: an attempt that is then made again another way does not count. */
 PyObject *zl_trace_begin(const char *phase);
 void zl_trace_end(PyObject *end, bool took_place);
 #define ZL_TRACE_BEGIN(phase) (ZL_OBSERVED && zl_hooks.tracer ? zl_trace_begin(phase) : NULL)
@@ -111,7 +112,7 @@ PyObject *zl_ask(zl_question_t *question, PyObject *object);
 PyObject *zl_call_one(PyObject *function, PyObject *argument);
 PyObject *zl_call_on_address(PyObject *function, uintptr_t address);
 
-/* lease.c. A Lease is one reference to a block and one use of its pool. */
+/* lease.c. A Lease object is one lease on a block and one use of its pool. */
 typedef struct zl_lease {
     PyObject_HEAD
     zl_pool_t *pool;
@@ -124,10 +125,10 @@ typedef struct zl_lease {
 
 extern PyTypeObject *zl_lease_type;
 int zl_install_leases(PyObject *module);
-zl_pool_t *zl_home(void);
+zl_pool_t *zl_home(void);               /* the pool from which this process allocates */
 zl_pool_t *zl_mapped_pool(uint64_t id); /* takes a use; NULL, with no exception, if it is not mapped */
 zl_lease_t *zl_as_lease(PyObject *object);
-zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a reference, also when it fails */
+zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a lease, also when it fails */
 zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind);
 zl_lease_t *zl_lease_claim(const char *bytes, size_t size_bytes, zl_kind_t kind);
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
@@ -136,13 +137,13 @@ void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
 int zl_install_identities(PyObject *module);
 int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a storage outside the pool */
 PyObject *zl_known_storage(const zl_lease_t *lease);    /* the storage that this process has over the block, or None */
-/* Makes `storage` the block's storage, unless another thread has been faster. Returns the one that stands. */
+/* Makes `storage` the block's storage in this process, unless it has one already. Returns whichever it has then. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage);
 
 /* device.c */
 extern int zl_dlpack_gpu;
 int zl_install_devices(PyObject *module);
-/* Unless it returns false, takes over a reference to the block, a use of the pool and a reference to `streams`. */
+/* Unless it returns false, takes over a lease on the block, a use of the pool and a reference to `streams`. */
 bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
 
 /* storage.c */
@@ -151,12 +152,13 @@ int zl_install_storages(PyObject *module);
 zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
 zl_lease_t *zl_copy_of(PyObject *storage);
 PyObject *zl_storage_over(zl_lease_t *lease);
-/* The tensor that the block's new storage was made with; or None, if the block has a storage here already. */
+/* Gives a block its storage by making a tensor with this view of it. None if the block has a storage here already. */
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
 
 /* tensor.c */
 int zl_install_tensors(PyObject *module);
-/* These two give 1, or 0 for a tensor that is not plain. `temporary`: nobody can see the tensor object again. */
+/* These two give 1, or 0 for a tensor that is not plain. `temporary` says that the caller has the last reference to the
+ * tensor object, so the program cannot see it again. */
 int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /* `first_item` may be NULL */
 int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease);
 PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view);
@@ -184,7 +186,7 @@ typedef struct zl_plain {
 /* 1 if the item is plain and its tensors are now in `pool`, or 0. Clear afterwards, whatever the result. */
 int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *pool);
 size_t zl_plain_bytes(const zl_plain_t *plain);
-void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail); /* the mail takes over its tensors' blocks */
+void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail); /* gives the mail a lease on each tensor */
 void zl_plain_clear(zl_plain_t *plain);
 
 /* channel.c */

@@ -1,55 +1,57 @@
 /* Which storage stands for which block in this process, in both directions.
  *
- * The link is torch's own weak reference. It keeps the storage's C++ address from being reused, so that address names
- * the storage. Nothing is told when a storage ends: its record stays until the block's number is next used. And torch
- * can point a storage elsewhere, so a record is believed only while the storage's memory is still the block's. */
+ * An entry has torch's own weak reference to the storage. That keeps the storage's C++ address from being reused, so
+ * the address can name it. We are not told when a storage ends, so its entry stays until the block's index is next
+ * used. And torch can point a storage at other memory, so an entry is believed only while the storage's memory is still
+ * the block's. */
 #include "python/glue.h"
 
-enum { CHUNK_RECORDS = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_RECORDS };
+enum { CHUNK_ENTRIES = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_ENTRIES };
 
-typedef struct record {
+typedef struct entry {
     uintptr_t storage; /* 0 for none */
     uint64_t pool_id, generation;
     uint32_t block;
-    /* For a slab's block. Torch's reference would revive a storage that the collector is about to rob of its lease. */
+    /* For a block in a slab, whose Lease is an attribute of the storage's Python object. Torch's weak reference could
+     * revive a storage whose attributes the garbage collector is about to clear, and Python's cannot. */
     PyObject *python_weak;
-    struct record *next; /* in its bucket */
-} record_t;
+    struct entry *next; /* in its bucket */
+} entry_t;
 
-static record_t **chunks[ZL_MAX_POOLS]; /* by pool and block; records never move */
-static record_t **buckets;              /* by storage */
+static entry_t **chunks[ZL_MAX_POOLS]; /* by pool and block; entries never move */
+static entry_t **buckets;              /* by storage */
 static unsigned bucket_bits;
-static size_t record_count;
+static size_t entry_count;
 static bool has_met_slabs;
 static PyObject *lease_attribute; /* the name under which a storage over a slab keeps its Lease */
 
-static record_t *record_for(const zl_lease_t *lease) {
-    record_t ***pool_chunks = &chunks[lease->pool->registry_index];
-    if (!*pool_chunks && !(*pool_chunks = calloc(CHUNKS, sizeof **pool_chunks))) return (record_t *)PyErr_NoMemory();
-    record_t **chunk = &(*pool_chunks)[lease->block / CHUNK_RECORDS];
-    if (!*chunk && !(*chunk = calloc(CHUNK_RECORDS, sizeof **chunk))) return (record_t *)PyErr_NoMemory();
-    return &(*chunk)[lease->block % CHUNK_RECORDS];
+static entry_t *entry_for(const zl_lease_t *lease) {
+    entry_t ***pool_chunks = &chunks[lease->pool->registry_index];
+    if (!*pool_chunks && !(*pool_chunks = calloc(CHUNKS, sizeof **pool_chunks))) return (entry_t *)PyErr_NoMemory();
+    entry_t **chunk = &(*pool_chunks)[lease->block / CHUNK_ENTRIES];
+    if (!*chunk && !(*chunk = calloc(CHUNK_ENTRIES, sizeof **chunk))) return (entry_t *)PyErr_NoMemory();
+    return &(*chunk)[lease->block % CHUNK_ENTRIES];
 }
 
-/* The link that leads to the storage's record, or else the one at the end of its bucket. */
-static record_t **link_to(uintptr_t storage) {
-    record_t **link = &buckets[storage * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bucket_bits)];
+/* The link that leads to the storage's entry, or else the one at the end of its bucket. */
+static entry_t **link_to(uintptr_t storage) {
+    entry_t **link = &buckets[storage * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bucket_bits)];
     while (*link && (*link)->storage != storage) link = &(*link)->next;
     return link;
 }
 
 /* Without memory for more buckets, the old ones still serve. */
 static void rehash(unsigned bits) {
-    record_t **old = buckets, **fresh = calloc((size_t)1 << bits, sizeof *fresh);
+    entry_t **old = buckets, **fresh = calloc((size_t)1 << bits, sizeof *fresh);
     if (!fresh) return;
     size_t old_count = old ? (size_t)1 << bucket_bits : 0;
     buckets = fresh;
     bucket_bits = bits;
     for (size_t i = 0; i < old_count; i++) {
-        for (record_t *record = old[i], *next; record; record = next) {
-            next = record->next;
-            record->next = NULL;
-            *link_to(record->storage) = record;
+        for (entry_t *entry = old[i], *next; entry; entry = next) {
+            next = entry->next;
+            entry->next = NULL;
+            *link_to(entry->storage) = entry;
         }
     }
     free(old);
@@ -57,17 +59,17 @@ static void rehash(unsigned bits) {
 
 static int free_weak(uintptr_t storage) { return zl_take_truth(zl_call_on_address(zl_hooks.free_weak, storage)); }
 
-static int forget(record_t *record) {
-    uintptr_t storage = record ? record->storage : 0;
+static int forget(entry_t *entry) {
+    uintptr_t storage = entry ? entry->storage : 0;
     if (!storage) return 0;
-    *link_to(storage) = record->next;
-    record->storage = 0;
-    Py_CLEAR(record->python_weak);
-    record_count--;
+    *link_to(storage) = entry->next;
+    entry->storage = 0;
+    Py_CLEAR(entry->python_weak);
+    entry_count--;
     return free_weak(storage);
 }
 
-/* A lease on a slab's block knows its GPU and its streams, so the storage keeps that very object. */
+/* For a block in a slab. Its Lease knows its GPU and its streams, so the storage keeps that very object. */
 static int lease_on(PyObject *storage, zl_lease_t **lease) {
     PyObject *noted = PyObject_GetAttr(storage, lease_attribute);
     if (noted && Py_TYPE(noted) == zl_lease_type)
@@ -77,11 +79,11 @@ static int lease_on(PyObject *storage, zl_lease_t **lease) {
     return noted ? 0 : -1;
 }
 
-static int lease_in(const record_t *record, zl_lease_t **lease) {
-    zl_pool_t *pool = zl_mapped_pool(record->pool_id);
+static int lease_in(const entry_t *entry, zl_lease_t **lease) {
+    zl_pool_t *pool = zl_mapped_pool(entry->pool_id);
     if (!pool) return 0;
-    bool held = record->block < pool->max_blocks && zl_retain_if_held(pool, record->block, record->generation);
-    if (held) *lease = zl_lease_adopt(pool, record->block);
+    bool held = entry->block < pool->max_blocks && zl_retain_if_held(pool, entry->block, entry->generation);
+    if (held) *lease = zl_lease_adopt(pool, entry->block);
     zl_unuse_pool(pool);
     return held && !*lease ? -1 : 0;
 }
@@ -90,8 +92,8 @@ int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
     *lease = NULL;
     int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
     if (address == -1) return -1;
-    const record_t *record = *link_to((uintptr_t)address);
-    if (record && !record->python_weak ? lease_in(record, lease) : has_met_slabs && lease_on(storage, lease)) return -1;
+    const entry_t *entry = *link_to((uintptr_t)address);
+    if (entry && !entry->python_weak ? lease_in(entry, lease) : has_met_slabs && lease_on(storage, lease)) return -1;
     if (!*lease) return 0;
     address = zl_take_integer(ZL_ASK(storage, data_ptr));
     if (address <= 0 || (uintptr_t)address != (uintptr_t)(*lease)->address) Py_CLEAR(*lease);
@@ -99,13 +101,13 @@ int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
 }
 
 PyObject *zl_known_storage(const zl_lease_t *lease) {
-    const record_t *record = record_for(lease);
-    if (!record) return NULL;
-    if (!record->storage || record->pool_id != zl_id(lease->pool) ||
-        record->generation != lease->pool->blocks[lease->block].generation)
+    const entry_t *entry = entry_for(lease);
+    if (!entry) return NULL;
+    if (!entry->storage || entry->pool_id != zl_id(lease->pool) ||
+        entry->generation != lease->pool->blocks[lease->block].generation)
         Py_RETURN_NONE;
-    PyObject *storage = record->python_weak ? PyObject_CallNoArgs(record->python_weak)
-                                            : zl_call_on_address(zl_hooks.from_weak, record->storage);
+    PyObject *storage = entry->python_weak ? PyObject_CallNoArgs(entry->python_weak)
+                                           : zl_call_on_address(zl_hooks.from_weak, entry->storage);
     if (!storage || storage == Py_None) return storage;
     zl_lease_t *current;
     int failed = zl_lease_of(storage, &current);
@@ -118,19 +120,20 @@ PyObject *zl_known_storage(const zl_lease_t *lease) {
 
 /* Takes over both weak references, unless it fails. */
 static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python_weak) {
-    record_t *record = record_for(lease);
-    if (!record || forget(record) || forget(*link_to(storage))) return -1;
-    *record = (record_t){.storage = storage,
-                         .pool_id = zl_id(lease->pool),
-                         .generation = lease->pool->blocks[lease->block].generation,
-                         .block = lease->block,
-                         .python_weak = python_weak};
-    *link_to(storage) = record;
-    if (++record_count >> bucket_bits) rehash(bucket_bits + 1);
+    entry_t *entry = entry_for(lease);
+    if (!entry || forget(entry) || forget(*link_to(storage))) return -1;
+    *entry = (entry_t){.storage = storage,
+                       .pool_id = zl_id(lease->pool),
+                       .generation = lease->pool->blocks[lease->block].generation,
+                       .block = lease->block,
+                       .python_weak = python_weak};
+    *link_to(storage) = entry;
+    if (++entry_count >> bucket_bits) rehash(bucket_bits + 1);
     return 0;
 }
 
-/* What may start the garbage collector, and so let other threads run, comes before the look. */
+/* Making Python objects can start the garbage collector, and so let another thread run and give the block a storage. So
+ * they are all made before zl_known_storage() is asked. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *python_weak = NULL;
     has_met_slabs |= lease->slab != 0;

@@ -3,7 +3,7 @@
 
 #include <structmember.h>
 
-enum { KEEP_GIL_BYTES = 64 << 10 }; /* a shorter copy ends before another thread could wake */
+enum { KEEP_GIL_BYTES = 64 << 10 }; /* a shorter copy would end before another thread could wake */
 
 PyTypeObject *zl_lease_type;
 static zl_pool_t *home;
@@ -60,7 +60,7 @@ static zl_lease_t *allocate_from(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t
         if (pinned != Py_None) return (zl_lease_t *)pinned;
         Py_DECREF(pinned);
     }
-    /* A block of a huge page or more may have pages to collapse. */
+    /* Allocating a huge page or more may spend milliseconds on collapsing small pages, so let other threads run. */
     PyThreadState *thread = size_bytes >= ZL_HUGE_PAGE_BYTES ? PyEval_SaveThread() : NULL;
     zl_status_t status = zl_alloc(pool, size_bytes, kind, false, &block);
     if (thread) PyEval_RestoreThread(thread);
@@ -81,7 +81,7 @@ zl_pool_t *zl_mapped_pool(uint64_t id) {
     return home;
 }
 
-/* Takes a use of the handle's pool, joining it if need be. */
+/* Takes a use of the handle's pool. If this process has not mapped it, the hook `join` finds a descriptor for it. */
 static zl_pool_t *pool_of(const zl_handle_t *handle) {
     if (!zl_home()) return NULL;
     zl_pool_t *pool = zl_mapped_pool(handle->pool_id);

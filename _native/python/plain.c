@@ -1,6 +1,9 @@
 /* Pickling a plain item: a small tree of tuples, lists and dicts, whose leaves are None, bools, numbers, short strings
- * and plain tensors. The result is an ordinary pickle, written without a Pickler and without running any Python.
- * The tensors come first and go into the memo, so the tree can be read in one go that no other thread interrupts. */
+ * and plain tensors. The result is an ordinary pickle, written without a Pickler.
+ *
+ * The pickle first rebuilds the tensors and puts them in its memo, and the tree only refers to them by index. So the
+ * tree is walked before any tensor is copied, without running Python or dropping the GIL, and no other thread can
+ * change it meanwhile. */
 #include "python/glue.h"
 
 enum { MAX_DEPTH = 16, MAX_SHARED = 64 };
@@ -161,7 +164,8 @@ static void write_message(const zl_plain_t *plain, char *to) {
     append(to, plain->tree, plain->tree_bytes);
 }
 
-/* The leases go now, so that the put can let go of the blocks while it has the lock. */
+/* The mail's leases replace the Lease objects. Where one is then the last on its block, the put ends the hold while it
+ * has the lock anyway. */
 void zl_plain_write(zl_plain_t *plain, char *to, zl_mail_t *mail) {
     write_message(plain, to);
     for (zl_plain_tensor_t *entry = plain->tensors; entry < plain->tensors + plain->count; entry++) {

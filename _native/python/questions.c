@@ -1,5 +1,5 @@
-/* Asking torch about a tensor or a storage. A send asks a dozen questions, and finding a method by its name costs as
- * much as the answer, so torch's C function is found once and then called directly. */
+/* Reading properties of a tensor or a storage, and calling its methods. A send makes a dozen such calls, and finding a
+ * method by its name costs as much as running it, so torch's C function is found once and then called directly. */
 #include "python/glue.h"
 
 struct zl_questions zl_questions = {

@@ -1,5 +1,5 @@
-/* torch.stack into the pool, for a DataLoader's workers. Torch copies each sample through the cache, which first reads
- * the memory that it is about to overwrite. A large batch is written in half the time without that. */
+/* torch.stack into the pool, for a DataLoader's workers. Torch copies with ordinary stores, for which the CPU first
+ * reads the memory that it is about to overwrite. Streaming stores do not, and write a large batch in half the time. */
 #include "python/glue.h"
 
 enum { GIL_TURN_BYTES = 1 << 20 };
@@ -19,7 +19,8 @@ static int read_sample(PyObject *tensor, const zl_view_t *first, zl_view_t *view
            !memcmp(view->shape, first->shape, view->ndim * sizeof *view->shape);
 }
 
-/* A sample is read and copied in one hold of the GIL, because a feeder thread may move it, and free its old memory. */
+/* The GIL is kept from reading a sample's address until it is copied. Otherwise a queue's feeder thread could move that
+ * sample into the pool, and free the memory that we are reading. */
 static int copy_samples(PyObject *samples, const zl_view_t *first, const zl_lease_t *lease) {
     Py_ssize_t count = PyTuple_Size(samples);
     uint64_t sample_bytes = lease->size_bytes / (uint64_t)count, turn_bytes = 0;

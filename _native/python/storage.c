@@ -1,5 +1,5 @@
-/* Torch storages over blocks: making one, and moving one into the pool.
- * The DLPack deleter holds the block for as long as torch holds the pointer. */
+/* Torch storages over blocks: making one, and moving an existing one into the pool.
+ * A block is exported to torch through DLPack, with a lease that ends when torch calls the deleter. */
 #include "python/glue.h"
 
 const dl_exchange_t *zl_exchange;
@@ -14,7 +14,7 @@ typedef struct export {
     int64_t sizes[]; /* the shape, then the strides */
 } export_t;
 
-/* On any thread, with or without the GIL, and perhaps after the interpreter has gone. */
+/* The DLPack deleter. It runs on any thread, with or without the GIL, and perhaps after the interpreter has gone. */
 static void end_export(dl_managed_t *managed) {
     export_t *exported = (export_t *)managed;
     if (!exported->slab ||
@@ -48,7 +48,8 @@ static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned
     zl_retain(lease->pool, lease->block);
     zl_use_pool(lease->pool);
     void *tensor;
-    /* After a failure torch may or may not have called the deleter. Doubt delays reuse. */
+    /* After a failure torch may or may not have called the deleter. So we do not: a leak is safer than a double
+     * release. */
     return zl_exchange->import_managed(&exported->managed, &tensor) ? NULL : tensor;
 }
 
@@ -84,7 +85,8 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
     return result;
 }
 
-/* Two threads that moved one storage would each free the buffer that the other is reading. */
+/* Waits until no other thread is moving this storage. Two that moved it together would each free the buffer that the
+ * other is reading. */
 static int start_moving(PyObject *storage) {
     for (PyObject *mover; (mover = PyDict_GetItem(moving, storage));) {
         if (PyLong_AsUnsignedLong(mover) == PyThread_get_thread_ident()) {
@@ -111,7 +113,9 @@ static void stop_moving(PyObject *storage) {
     PyErr_Restore(type, value, traceback);
 }
 
-/* The storage is introduced before the swap, which it takes to make that true, so no thread sees half a move. */
+/* `donor` is a storage over the block, with which `storage` swaps pointers. The storage is entered as the block's
+ * before that, but identity.c believes an entry only once the pointer is the block's. So the swap completes the move in
+ * one step, and no thread sees half of it. */
 static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, bool keep_old_buffer) {
     PyObject *standing = zl_introduce(lease, storage);
     if (!standing) return -1;
@@ -163,7 +167,8 @@ static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
     return zl_as_lease(lease) ? zl_storage_over((zl_lease_t *)lease) : NULL;
 }
 
-/* For a move whose copy is not ours to make. The caller swaps the two storages' pointers, which makes it true. */
+/* For a move in which Python does the copy, such as one on a GPU. The move is complete when the caller has swapped the
+ * pointers of the storage and of the donor that this returns. */
 static PyObject *donor_for(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_lease_t *lease = zl_expect_arguments(count, 2) ? zl_as_lease(args[1]) : NULL;
     PyObject *standing = lease ? zl_introduce(lease, args[0]) : NULL;

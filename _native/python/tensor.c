@@ -66,8 +66,9 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
     return zl_view_end_bytes(view) != UINT64_MAX;
 }
 
-/* Whether the storage will die with this temporary tensor. Its users are then the tensor and its own Python object,
- * and that object's references are ours and the one that torch keeps while the storage has other users. */
+/* Whether the storage will be freed with this temporary tensor. If so, torch counts two users of it: the tensor, and
+ * the storage's own Python object. That object in turn has two references: ours, and one that torch keeps while the
+ * storage has other users. */
 static int dies_with(PyObject *tensor, PyObject *storage) {
     if (Py_REFCNT(storage) > 2) return 0;
     int64_t users = zl_take_integer(ZL_ASK(tensor, _use_count));
@@ -80,8 +81,9 @@ static int dies_with(PyObject *tensor, PyObject *storage) {
 
 typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } route_t;
 
-/* Nobody could tell whether a dying storage was moved, so it is only copied. A resizable one belongs to torch's
- * allocator, and no NumPy view points at it. */
+/* How a storage gets into the pool. Moving means copying it and then pointing it at the copy. One that is about to be
+ * freed is only copied, since nobody could tell the difference. A resizable one is safe to move here: it belongs to
+ * torch's allocator, and no NumPy array points at it. */
 static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
     int answer = zl_take_truth(ZL_ASK(storage, is_shared));
     if (answer) return answer < 0 ? FAILED : ASK_PYTHON;

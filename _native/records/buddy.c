@@ -1,5 +1,6 @@
 /* A buddy allocator over page numbers. A request takes only the pages that it needs from the front of a run, and the
- * tail goes straight back, so 37 MiB does not cost 64. Lists are last in, first out: the warmest run is used first. */
+ * tail goes straight back, so 37 MiB does not cost 64. Lists are last in, first out, because the run that was freed
+ * last is the most likely to be resident still. */
 #include "records/records.h"
 
 void zl_list_push(zl_pool_t *pool, uint32_t *head, uint32_t page) {
@@ -55,7 +56,8 @@ void zl_buddy_take(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t page
     ZL_ADD(pool, heap->used_pages, pages);
 }
 
-/* From the back, where the smallest piece meets the tail that was cut off. */
+/* Frees the run in pieces whose lengths are powers of two. It starts with the last and smallest, whose buddy is in the
+ * tail that zl_buddy_take() cut off, so each piece can merge with what follows it. */
 void zl_buddy_give(zl_pool_t *pool, zl_heap_t *heap, uint32_t run, uint32_t pages) {
     ZL_SET(pool, pool->pages[run].tag, 0);
     ZL_SUB(pool, heap->used_pages, pages);

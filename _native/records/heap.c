@@ -11,8 +11,8 @@ void zl_heap_init(zl_pool_t *pool, zl_heap_t *heap) {
     zl_buddy_give(pool, heap, 0, pool->space_pages);
 }
 
-/* The smallest run whose first `pages` lie within a slab; failing that, the lowest, which a last partial page may
- * serve. */
+/* The smallest free run whose first `pages` lie within the slab. Failing that the lowest, since the block may still fit
+ * if the slab ends part way through a page. */
 static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *pool, const zl_heap_t *heap,
                                                              uint32_t orders, uint32_t pages) {
     uint32_t lowest = ZL_NO_PAGE;
@@ -25,11 +25,11 @@ static __attribute__((noinline)) uint32_t choose_run_in_slab(const zl_pool_t *po
     return lowest;
 }
 
-/* The smallest run that is already warm, among the first few of each order; failing that, the smallest. */
+/* The smallest free run that is already resident, among the first few of each order; failing that, the smallest. */
 uint32_t zl_heap_choose_run(const zl_pool_t *pool, const zl_heap_t *heap, uint32_t pages) {
     uint32_t orders = zl_buddy_orders(heap, pages);
     if (!orders) return ZL_NO_PAGE;
-    if (!pool->resident) return choose_run_in_slab(pool, heap, orders, pages); /* a slab is warm all over */
+    if (!pool->resident) return choose_run_in_slab(pool, heap, orders, pages); /* a slab has no cold pages */
     for (uint32_t left = orders; left; left &= left - 1) {
         uint32_t run = heap->free_runs[zl_lowest_bit(left)];
         for (int tried = 0; run != ZL_NO_PAGE && tried < RESIDENT_CANDIDATES; tried++, run = pool->pages[run].next)
@@ -57,12 +57,14 @@ static void merge_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
     zl_buddy_give(pool, heap, run, pool->pages[run].pages);
 }
 
-/* A change of its own: pages that are then punched cannot be rolled back, and a split needs the journal's room. */
+/* This commits for two reasons. The caller may go on to punch the run's pages, and a rollback would then restore a kept
+ * run that is not resident. Or it may go on to split a run, which needs most of the journal. */
 void zl_heap_free_kept_run(zl_pool_t *pool, zl_heap_t *heap) {
     merge_kept_run(pool, heap);
     zl_commit(pool);
 }
 
+/* Gives up the kept run if a block of this size needs some other run, which might then be cut from its pages. */
 void zl_heap_make_way(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_bytes) {
     if (!size_bytes || heap->kept_run == ZL_NO_PAGE) return;
     bool has_place = size_bytes <= ZL_SMALL_BYTES ? heap->spans[zl_class_of((uint32_t)size_bytes)] != ZL_NO_PAGE
@@ -121,8 +123,8 @@ static void free_span_if_empty(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
     zl_buddy_give(pool, heap, run, span->pages);
 }
 
-/* Only the span at the head of a class may be empty. It stays, or one block coming and going would split and merge
- * runs each time. */
+/* An empty span is freed unless it is first in its class's list. That one stays, or a single block that comes and goes
+ * would split and merge runs each time. */
 static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block) {
     zl_page_t *span = &pool->pages[block->run];
     unsigned size_class = span->tag & ZL_RUN_DETAIL;
@@ -139,7 +141,7 @@ static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block)
 
 static void free_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
     ZL_ASSERT(pool->pages[run].tag == ZL_RUN_USED && run != heap->kept_run);
-    if (!pool->resident) {
+    if (!pool->resident) { /* a slab's heap keeps no run */
         zl_buddy_give(pool, heap, run, pool->pages[run].pages);
         return;
     }

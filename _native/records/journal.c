@@ -3,7 +3,7 @@
 
 _Thread_local const zl_header_t *zl_locked_header;
 
-/* A death in here leaves the rest of the journal for the next owner. */
+/* Each entry is dropped only after it has been undone, so after a death in here the lock's next owner can go on. */
 void zl_rollback(zl_pool_t *pool) {
     ZL_ASSERT_LOCKED(pool);
     zl_journal_t *journal = pool->journal;

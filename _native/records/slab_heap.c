@@ -37,7 +37,8 @@ bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, z
     return !(small && new_pages && place->run && place->run + new_pages > inner.end_page);
 }
 
-/* Pinned blocks are host memory, so they count among the pool's own as well. */
+/* A window, whose run is ZL_NO_PAGE, adds no live bytes: they belong to a block that spans its slab. Pinned blocks are
+ * host memory, so they count among the pool's own as well. */
 void zl_slab_count(zl_pool_t *pool, const zl_block_t *block, int sign) {
     zl_slab_t *slab = zl_slab_at(pool, block->slab);
     ZL_ASSERT(pool->blocks[block->slab].state == ZL_IN_SERVICE && (sign > 0 || slab->blocks));

@@ -30,7 +30,8 @@ static void free_block(zl_pool_t *pool, uint32_t index) {
     ZL_SET(pool, pool->header->free_blocks, index);
 }
 
-/* A block may own any number of tickets, too many for one journal, so such a block is freed later, in steps. */
+/* A block may own more tickets than one journal could end. So a block that owns any goes on the `to_free` list, and
+ * zl_finish_freeing() ends them one commit at a time. */
 void zl_unreference(zl_pool_t *pool, uint32_t index) {
     zl_block_t *block = &pool->blocks[index];
     ZL_SUB(pool, block->references, 1);
@@ -55,7 +56,8 @@ void zl_finish_freeing(zl_pool_t *pool) {
     }
 }
 
-/* The links that point at a ticket from either side: a neighbour's, or at an end of the list the owner's. */
+/* The two links that point at a ticket. Each is in its neighbour, or at an end of the list in the block that owns
+ * it. */
 static uint32_t *link_before(zl_pool_t *pool, const zl_ticket_t *ticket) {
     return ticket->prev ? &pool->tickets[ticket->prev].next : &pool->blocks[ticket->owner].first;
 }

@@ -23,7 +23,7 @@ static uint64_t take(input_t *input, size_t size_bytes) {
     return value;
 }
 
-/* Mostly small, since a near miss is what finds a wrong comparison. */
+/* Mostly gives small numbers, since a value that is off by one is what finds a wrong comparison. */
 static uint64_t take_number(input_t *input) {
     uint64_t form = take(input, 1);
     switch (form % 8) {
@@ -189,7 +189,8 @@ static void resealed_handle(input_t *input) {
     EXPECT_SOUND(pool);
 }
 
-/* Only the fields that say what the file is can be judged from outside: the rest change under the pool's lock. */
+/* Damages the magic, version, space order and file size. zl_open() checks only these, because the rest of a header
+ * changes under the pool's lock. */
 static void damaged_header(input_t *input) {
     zl_header_t header;
     memcpy(&header, pool->header, sizeof header);

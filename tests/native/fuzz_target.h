@@ -4,7 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* How many inputs each reader accepted. A fuzzer that is always refused at the door shows nothing. */
+/* How many inputs each reader accepted. If a reader refused them all at its first check, the rest of it went
+ * untested. */
 typedef struct fuzz_tally {
     uint64_t views, claims, opens;
 } fuzz_tally_t;

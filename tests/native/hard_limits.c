@@ -14,7 +14,7 @@ static void expect_refused(uint64_t size_bytes, zl_kind_t kind, zl_status_t stat
     zl_stats_t before = stats_of(pool);
     EXPECT_EQUAL(zl_alloc(pool, size_bytes, kind, true, &block), status);
     zl_stats_t after = stats_of(pool);
-    after.members = before.members; /* the first request joins the pool */
+    after.members = before.members; /* the first request enrols this process */
     EXPECT(!memcmp(&before, &after, sizeof before));
     EXPECT_SOUND(pool);
 }
@@ -56,7 +56,8 @@ static void ticket_table(void) {
     EXPECT_EQUAL(count, pool->max_tickets - 1);
     EXPECT_EQUAL(zl_offer(pool, marked.block, 0, &handle), ZL_NO_TICKETS);
 
-    /* One ticket is too few for a message with blocks, wherever the put runs out. */
+    /* With one ticket free, a message that carries blocks must be refused, whether the put runs out of tickets at one
+     * of the blocks or at the message itself. */
     zl_retire(pool, &last);
     for (size_t carries = 1; carries <= COUNT(carried); carries++) {
         EXPECT_EQUAL(put_letter(&port, 0, 0, carried, carries), ZL_NO_TICKETS);
@@ -92,7 +93,7 @@ static void byte_limit(void) {
     EXPECT(stats_of(pool).resident_bytes <= 2 * MIB);
     expect_refused(1, ZL_DATA, ZL_LIMIT);
     expect_refused(MIB, ZL_MESSAGE, ZL_LIMIT);
-    EXPECT_OK(zl_alloc(pool, KIB, ZL_MESSAGE, true, &blocks[16])); /* the news that the pool is full */
+    EXPECT_OK(zl_alloc(pool, KIB, ZL_MESSAGE, true, &blocks[16])); /* a small message may pass the limit */
     release_all(17);
     expect_everything_back(pool);
 }
@@ -115,31 +116,33 @@ static void pool_table(void) {
     EXPECT_OK(try_new_pool(10, &pool));
 }
 
-/* A thousand processes under a sanitizer are too slow, so this process takes their places and keeps their locks. */
-static void *seats[ZL_MAX_MEMBERS];
+/* A thousand processes under a sanitizer are too slow. So this process enrols all the members itself, and keeps each
+ * alive by a mapping, as zl_become() would. */
+static void *lifelines[ZL_MAX_MEMBERS];
 
 static size_t fill_member_table(void) {
     size_t count = 0;
     uint32_t member;
     zl_status_t status;
     for (int fd; (status = zl_enrol(pool, &member, &fd)) == ZL_OK; count++) {
-        seats[count] = mmap(NULL, ZL_PAGE_BYTES, PROT_NONE, MAP_SHARED, fd, 0);
-        EXPECT(seats[count] != MAP_FAILED && !madvise(seats[count], ZL_PAGE_BYTES, MADV_DONTFORK) && !close(fd));
+        lifelines[count] = mmap(NULL, ZL_PAGE_BYTES, PROT_NONE, MAP_SHARED, fd, 0);
+        EXPECT(lifelines[count] != MAP_FAILED && !madvise(lifelines[count], ZL_PAGE_BYTES, MADV_DONTFORK) &&
+               !close(fd));
     }
     EXPECT_EQUAL(status, ZL_NO_MEMBERS);
     EXPECT_EQUAL(stats_of(pool).members, ZL_MAX_MEMBERS - 1);
     return count;
 }
 
-static void vacate(size_t seat) { EXPECT(!munmap(seats[seat], ZL_PAGE_BYTES)); }
+static void end_member(size_t index) { EXPECT(!munmap(lifelines[index], ZL_PAGE_BYTES)); }
 
 static void member_table(void) {
     pool = new_pool(10);
     size_t count = fill_member_table();
     expect_refused(64, ZL_DATA, ZL_NO_MEMBERS);
-    vacate(--count);
-    zl_release(pool, new_marked(pool, 64, 1).block); /* joining sweeps for a place */
-    while (count) vacate(--count);
+    end_member(--count);
+    zl_release(pool, new_marked(pool, 64, 1).block); /* enrolling sweeps to find a free member */
+    while (count) end_member(--count);
     expect_everything_back(pool);
 }
 
@@ -169,7 +172,7 @@ static void fork_with_member_table_full(void) {
     overwrite_free_blocks(pool, inherited.size_bytes);
     open_gate(to_child);
     wait_at_gate(to_parent);
-    vacate(0);
+    end_member(0);
     open_gate(to_child);
     expect_success(child);
     zl_sweep(pool, 1);
@@ -185,7 +188,8 @@ static void watch_journal(const char *step) {
     EXPECT(longest_journal < ZL_JOURNAL_ENTRIES);
 }
 
-/* The deepest splits and merges, and each loop whose length the user decides. */
+/* Watches the journal's length through the deepest splits and merges, and through each loop whose length the user
+ * decides. */
 static void journal(void) {
     unsigned order = ZL_ORDERS - 1;
     while (try_new_pool(order, &pool) == ZL_SYSTEM) order--; /* the address space may be smaller */

@@ -115,7 +115,8 @@ void expect_everything_back(zl_pool_t *pool) {
     EXPECT(!zl_find_pool(id));
 }
 
-/* The sanitizers know nothing of the pool's blocks, and would only make this loop the bulk of each test. */
+/* Writes or only checks a marked block's bytes. ASan and UBSan know nothing of the pool's blocks, so they could find
+ * nothing here, and would make this loop the bulk of each test. */
 __attribute__((no_sanitize("address", "undefined"))) static bool pattern(void *bytes, marked_t marked, bool write) {
     uint64_t *words = bytes, word = random_next(&marked.seed), stride = random_next(&marked.seed) | 1, wrong = 0;
     for (uint64_t left = marked.size_bytes / 8; left; left--, words++, word += stride) {

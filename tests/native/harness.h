@@ -46,7 +46,7 @@ zl_status_t try_new_pool(unsigned space_order, zl_pool_t **pool);
 zl_pool_t *new_pool(unsigned space_order);
 zl_stats_t stats_of(zl_pool_t *pool);
 uint64_t kernel_bytes(zl_pool_t *pool); /* of the data area, by the kernel's own account */
-/* Fails unless the pool is empty once the dead are swept, down to the kernel's last page. Then closes it. */
+/* Sweeps the dead and empties the cache. Fails unless the pool then has no block and no resident page. Closes it. */
 void expect_everything_back(zl_pool_t *pool);
 
 #define CHANGE_SETTING(pool, field, value) \
@@ -78,7 +78,8 @@ typedef struct parcel {
 parcel_t offer_marked(zl_pool_t *pool, marked_t marked, uint32_t scope);
 marked_t claim_marked(zl_pool_t *pool, const parcel_t *parcel); /* checks the bytes */
 
-/* A queue message that carries marked blocks. One with an odd number has its block before the put. */
+/* A queue message that carries marked blocks. To cover both ways of putting, one with an odd number is written into a
+ * block before the put, and one with an even number travels as a short message. */
 enum { LETTER_PARCELS = 3 };
 typedef struct letter {
     uint64_t sender, number, count;
@@ -100,7 +101,7 @@ typedef struct gate {
 } gate_t;
 
 gate_t new_gate(void);
-void open_gate(gate_t gate); /* for one process */
+void open_gate(gate_t gate); /* lets one waiting process through */
 void wait_at_gate(gate_t gate);
 void free_gate(gate_t gate);
 

@@ -12,7 +12,7 @@ enum { SMALL_BYTES = 700, SLOT_BYTES = 16384, LARGE_BYTES = 5 * ZL_PAGE_BYTES + 
 enum { REPAIR_STEPS_SAMPLED = 16 };
 static const uint64_t SIZES[LETTER_PARCELS] = {SMALL_BYTES, SLOT_BYTES, LARGE_BYTES};
 
-/* What the dying leave for the survivor. */
+/* Shared memory in which the processes that get killed tell the survivor how far they came. */
 static struct notes {
     parcel_t parcels[LETTER_PARCELS];
     volatile unsigned done; /* how many of the scenario's calls have returned */
@@ -29,6 +29,7 @@ static gate_t after_overwrite, asleep;
 static pid_t sleeper;
 static bool without_rollback;
 
+/* Counts the steps of the core down, and kills the process at 0. */
 static struct {
     unsigned steps_left, uncommitted_steps;
     pid_t pid;
@@ -101,7 +102,8 @@ static void retire_blocks(void) {
         zl_retire(pool, &notes->parcels[notes->done].handle);
 }
 
-/* The tickets that the victim used are gone, those that it never came to are whole, and the one between is either. */
+/* A ticket that the victim had used must be gone, and one that it never came to must still work. The one that it was
+ * using when it died may be either. */
 static void judge_tickets(void) {
     for (size_t i = 0; i < COUNT(blocks); i++) {
         zl_status_t status = zl_claim(pool, &notes->parcels[i].handle, ZL_DATA);
@@ -128,7 +130,8 @@ static void judge_all_expired(void) {
         EXPECT_EQUAL(zl_claim(pool, &notes->parcels[i].handle, ZL_DATA), ZL_EXPIRED);
 }
 
-/* The first takes the run that the release has left whole, and the second, of another length, merges it. */
+/* The heap keeps the run of the last large block that was freed. The first block here reuses that run, and the second,
+ * of another length, makes the heap give it up. */
 static void reuse_large(void) {
     zl_release(pool, new_marked(pool, LARGE_BYTES, 3).block);
     new_marked(pool, 2 * LARGE_BYTES, 4);
@@ -177,7 +180,8 @@ static void report_sleep(const char *step) {
     open_gate(asleep);
 }
 
-/* It asks for no timeout, and the victim may die between publishing and waking it. */
+/* Starts a reader that waits with no timeout. It must get its letter even if the victim dies between putting the letter
+ * and waking it. */
 static void start_sleeper(void) {
     asleep = new_gate();
     if (!(sleeper = checked_fork())) {
@@ -284,7 +288,7 @@ static void reserve(void) {
     while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
 }
 
-/* A pinned slab goes the same way as a GPU's, and its bytes can be read. */
+/* A pinned slab runs the same code as a GPU's, and a test can read its bytes. */
 static void open_slab(void) {
     uint32_t slab, first;
     EXPECT_OK(zl_alloc(pool, ZL_SLAB_RECORD_BYTES + SLAB_BYTES, ZL_SLAB, true, &slab));
@@ -422,8 +426,9 @@ static unsigned kill_once(const scenario_t *scenario) {
     }
 }
 
-/* Every pair of steps would take minutes. So each first death meets one early step of the repair, and the one that
- * leaves the most to undo meets every step of the repair and of the sweep after it. */
+/* Trying every pair of steps for the two deaths would take minutes. So each first death is paired with one random early
+ * step of the repair. The first death that leaves the most to undo is then paired with every step of the repair and of
+ * the sweep after it. */
 static unsigned kill_twice(const scenario_t *scenario) {
     unsigned pairs = 0, worst = 1, most_uncommitted = 0;
     uint64_t random = 1;

@@ -41,7 +41,8 @@ inline forget_entry() { undo_length--; undo_where[undo_length] = 0; undo_old[und
 inline commit() { may_die(d_step { skip; do :: undo_length -> forget_entry() :: else -> break od; skip }) }
 
 #define holds (record[HOLD(0)] + record[HOLD(1)] + record[HOLD(2)])
-/* No early reuse: what a process uses is held for it. No leak: every other hold is one that a sweep will find. */
+/* is_safe: a process that uses the block has a hold on it, so it is not reused early.
+ * is_owed: a hold that its process no longer uses belongs to a dead member, so a sweep will end it. */
 #define is_safe(p) (!uses[p] || (record[HOLD(p)] && record[TAKEN(p)] && uses[p] == generation))
 #define is_owed(p) (!record[HOLD(p)] || uses[p] || (record[TAKEN(p)] && (!lifeline[p] || (p == CHILD && forker != NOBODY))))
 
@@ -148,7 +149,7 @@ inline sweep(p) {
     fi
 }
 
-/* The process lock keeps the parent's other threads from its holds meanwhile, so one thread stands for them all. */
+/* The parent's other threads cannot change its holds during a fork, so the model needs only the thread that forks. */
 inline fork() {
     lock();
     if

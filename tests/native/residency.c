@@ -7,7 +7,7 @@
 
 static zl_pool_t *pool;
 
-/* A page that the pool has warmed or a test has written is data to the kernel, and a punched one is a hole. */
+/* kernel_bytes() adds up the parts of the file that are not holes, which should be exactly the resident pages. */
 static void expect_agreement(void) { EXPECT_EQUAL(kernel_bytes(pool), stats_of(pool).resident_bytes); }
 
 static void churn(uint64_t cache_limit_bytes) {
@@ -64,7 +64,7 @@ static void empty_cache_then_die(const char *step) {
     if (!on_step) on_step = die_at_the_lock;
 }
 
-/* The warmer fills pages that have just been punched, and does not live to count them again. */
+/* A process warms pages that a trim has just punched, and dies before it can set their resident bits again. */
 static void death_after_a_trim(void) {
     pool = new_pool(12);
     marked_t marked = new_marked(pool, 600 * KIB, 1);
@@ -138,7 +138,7 @@ static void slow_huge_pages(void) {
     expect_everything_back(pool);
 }
 
-/* One cold page at each place, against each range around it. */
+/* Makes each page cold in turn. A range must count as resident exactly if it leaves that page out. */
 static void warmth(void) {
     enum { PAGES = 200 };
     pool = new_pool(12);

@@ -23,7 +23,7 @@ static struct {
 
 static zl_pool_t *pool;
 static zl_port_t port;
-static int channel[2]; /* one that the pool cannot see */
+static int channel[2]; /* a pipe for handles, whose tickets wait in outboxes */
 static uint64_t seed, operations;
 
 typedef struct worker {
@@ -79,7 +79,7 @@ static void claim(worker_t *worker) {
     marked_t *slot = empty_slot(worker);
     *slot = claim_marked(pool, &parcel);
     if (random_below(&worker->random, 2)) return;
-    /* A spent handle gives the same bytes or none. */
+    /* Claiming a second time, after the ticket has ended, must give the same bytes or ZL_EXPIRED. */
     drop(slot);
     zl_status_t status = zl_claim(pool, &parcel.handle, ZL_DATA);
     if (status == ZL_EXPIRED) return;
@@ -111,7 +111,8 @@ static void get(worker_t *worker) {
     EXPECT_OK(zl_queue_task_done(&port));
 }
 
-/* The parent lets go at once, while its other threads go on allocating. */
+/* The parent releases its blocks at once and its other threads go on allocating, yet the child must find them
+ * intact. */
 static void fork_and_drop(worker_t *worker) {
     pid_t child = checked_fork();
     if (!child) sched_yield();
@@ -168,7 +169,7 @@ static void *work(void *argument) {
             draw -= mix[choice].per_thousand;
         mix[choice].run(worker);
     }
-    /* The other half is left for the sweep. */
+    /* The other half stay held until the process ends, so that a sweep has something to do. */
     for (size_t i = 0; i < SLOTS / 2; i++) drop(&worker->slots[i]);
     return NULL;
 }
