@@ -1,6 +1,8 @@
 import functools
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from c_programs import CC, CORE, HERE, SANITIZED, THREAD_SANITIZED, attempt, compile_each, run
@@ -8,9 +10,9 @@ from c_programs import CC, CORE, HERE, SANITIZED, THREAD_SANITIZED, attempt, com
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*"]
 
 
-def builder(folder, flags):
+def builder(folder, flags, *sources):
     """Compiles the core, and returns a function that links named C files of this folder with it into a program."""
-    objects = compile_each([*CC, *flags, "-O1"], [*CORE, HERE / "harness.c"], folder)
+    objects = compile_each([*CC, *flags, "-O1"], [*CORE, HERE / "harness.c", *sources], folder)
 
     @functools.cache
     def build(*names):
@@ -22,8 +24,17 @@ def builder(folder, flags):
 
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
-    """Builds a program over the core's debug build, under ASan and UBSan."""
-    return builder(tmp_path_factory.mktemp("native"), SANITIZED)
+    """Builds a program over the core's debug build, under ASan and UBSan.
+
+    If ZEROLINK_TEST_COVERAGE names a folder, the programs are built in its subfolder ``programs`` with gcov's counters.
+    """
+    if not (coverage := os.environ.get("ZEROLINK_TEST_COVERAGE")):
+        return builder(tmp_path_factory.mktemp("native"), SANITIZED)
+    folder = Path(coverage).absolute() / "programs"
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in folder.glob("*.gc[dn][ao]"):
+        stale.unlink()
+    return builder(folder, [*SANITIZED, "--coverage", "-fprofile-update=atomic"], HERE / "gcov_exit.c")
 
 
 @pytest.fixture(scope="session")
