@@ -1,7 +1,7 @@
 """Isolation for the tests that start processes.
 
-Each test under parity/ and host/ runs in a fork of its own, with a fresh pool and a watchdog. It fails if it breaks an
-invariant of the pool or leaves behind a process, a descriptor, a file in /dev/shm or a leased block.
+Each test in `ISOLATED_SUITES`, or marked `isolated`, runs in a fork of its own, with a fresh pool and a watchdog. It
+fails if it breaks an invariant of the pool or leaves behind a process, a descriptor, a file in /dev/shm or a block.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import re
 import signal
 import sys
 import time
+import uuid
 from multiprocessing import forkserver, resource_sharer, resource_tracker
 from pathlib import Path
 
@@ -22,7 +23,7 @@ import pytest
 import pytest_forked
 
 TESTS = Path(__file__).parent
-ISOLATED_SUITES = (TESTS / "parity", TESTS / "host")
+ISOLATED_SUITES = ("parity", "base", "memory", "codec", "channels", "workers", "compat", "tensors", "sharing", "data")
 TESTING_OURS = os.environ.get("ZEROLINK_TEST_MODULE", "zerolink_mp") == "zerolink_mp"
 
 TEST_LIMIT_S = 90
@@ -81,7 +82,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
-        elif item.get_closest_marker("isolated") or any(item.path.is_relative_to(s) for s in ISOLATED_SUITES):
+        elif item.get_closest_marker("isolated") or item.path.parent.name in ISOLATED_SUITES:
             item.add_marker(pytest.mark.isolated)
             item.add_marker(pytest.mark.forked)
             # Without func_only the timer would run in the parent, which cannot interrupt the fork.
@@ -228,3 +229,24 @@ def peer(isolation, fork):
 
     with Peer(fork) as child:
         yield child
+
+
+@pytest.fixture
+def stranger(peer):
+    """A peer with a pool of its own, which the test's process has never joined."""
+    from zerolink_mp._memory import start_new_family
+
+    peer.call(start_new_family)
+    return peer
+
+
+@pytest.fixture
+def job(stranger):
+    """The same, as a program that the reports look at."""
+    return stranger
+
+
+@pytest.fixture
+def name():
+    """A name to publish under. Names are common to all of a user's processes, other runs of the tests included."""
+    return f"test-{uuid.uuid4().hex}"

@@ -41,12 +41,12 @@ import torch.multiprocessing as _torch_multiprocessing
 from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strategy, set_sharing_strategy
 
 from . import reductions
-from ._channels.contexts import JoinableQueue, Pool, Queue, SimpleQueue, get_context
-from ._control import configure, empty_async, empty_cache, reserve, stats
-from ._errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
-from ._loader import with_worker_init, worker_init_fn
+from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
+from ._data.loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
-from ._sharing import empty, empty_like, is_pooled, share
+from ._sharing.control import configure, empty_async, empty_cache, reserve, stats
+from ._sharing.tensors import empty, empty_like, is_pooled, share
+from ._wiring import JoinableQueue, Pool, Queue, SimpleQueue, get_context
 from .reductions import init_reductions
 from .spawn import (
     ENV_VAR_PARALLEL_START,
@@ -59,8 +59,8 @@ from .spawn import (
 )
 
 if _typing.TYPE_CHECKING:
-    from ._publishing import Publication, attach, publish
-    from ._shared_list import SharedList
+    from ._data.shared_list import SharedList
+    from ._sharing.publishing import Publication, attach, publish
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -136,16 +136,13 @@ __all__ = [
 
 
 _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
-_LAZY_NAMES = {
-    "Publication": "_publishing",
-    "SharedList": "_shared_list",
-    "attach": "_publishing",
-    "publish": "_publishing",
+_LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
+    "SharedList": "_shared_list"
 }
 
 
 def __dir__() -> list[str]:
-    """Without the submodules that are not loaded: a tool that fetches every name would fail on a missing extra."""
+    """Leaves out submodules that are not loaded yet. A tool that fetches every name would fail on a missing extra."""
     return sorted({*globals(), *_LAZY_NAMES})
 
 

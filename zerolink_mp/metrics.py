@@ -1,7 +1,6 @@
 """The pool's figures for Prometheus. They are kept in the pool, so one process's endpoint covers the whole job."""
 
 import operator
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Self
@@ -16,8 +15,10 @@ except ImportError as error:
     ) from error
 
 from . import _memory
+from ._base import forks
 from ._memory import census
-from ._memory.statistics import Fallback
+from ._memory.fallbacks import Fallback
+from ._tensors import devices
 
 __all__ = ["Collector", "Server", "render", "serve"]
 
@@ -74,7 +75,9 @@ def _families(found: census.Census) -> Iterator[Metric]:
     yield _counter("leases_recovered", found.leases_recovered, "Leases taken back from processes that had ended.")
     yield _counter("repairs", found.repairs, "Changes to the pool undone because a process died in the middle.")
     yield _counter("integrity_failures", found.integrity_failures, "Tensors that failed their checksum under verify.")
-    yield _gauge("pool_enabled", int(_memory.ENABLED), "0 where the package only stands in for torch.multiprocessing.")
+    yield _gauge(
+        "pool_enabled", int(devices.host.has_pool), "0 where the package only stands in for torch.multiprocessing."
+    )
 
 
 class Collector(registry.Collector):
@@ -85,7 +88,7 @@ class Collector(registry.Collector):
 
     def collect(self) -> Iterator[Metric]:
         """As ``stats()`` does, it first takes back what dead processes held."""
-        if not _memory.ENABLED:
+        if not devices.host.has_pool:
             return self.describe()
         _memory.collect()
         return _families(census.take(_memory.home(), locked=True))
@@ -152,11 +155,8 @@ def serve(port: int = 8000, addr: str = "127.0.0.1") -> Server:
 _running: set[Server] = set()
 
 
+@forks.in_child
 def _leave_ports_to_parent() -> None:
     """A DataLoader worker would otherwise keep the port bound after the parent has closed it."""
     while _running:
         _running.pop()._http.socket.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_ports_to_parent)

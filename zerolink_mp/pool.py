@@ -1,15 +1,16 @@
 """As ``torch.multiprocessing.pool``."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from torch.multiprocessing.pool import clean_worker
 
-from ._memory import ENABLED
+from . import _wiring
 from .queue import SimpleQueue
 
-if TYPE_CHECKING or ENABLED:
-    from ._channels.workers import Pool
+if TYPE_CHECKING:
+    from ._workers.pool import Pool
 else:
-    from torch.multiprocessing.pool import Pool
+    Pool = importlib.import_module(_wiring.pool_module).Pool
 
 __all__ = ["Pool", "SimpleQueue", "clean_worker"]

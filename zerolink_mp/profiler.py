@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
-from ._channels import tracing
+from ._base import tracing
 from ._timings import Report, Timing, Timings
 
 __all__ = ["Report", "Timing", "profile", "span"]

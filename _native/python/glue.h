@@ -19,7 +19,7 @@
 #include "device/device.h"
 
 /* The parts of the DLPack 1.x ABI that we use. */
-enum { DL_MAJOR_VERSION = 1, DL_CPU = 1, DL_UINT = 1 };
+enum { DL_MAJOR_VERSION = 1, DL_EXCHANGE_MINOR_VERSION = 2, DL_CPU = 1, DL_UINT = 1 };
 
 typedef struct dl_dtype {
     uint8_t code, bits;
@@ -45,7 +45,8 @@ typedef struct dl_managed {
 /* What the capsule in `Tensor.__dlpack_c_exchange_api__` points at. On failure a call sets a Python error. */
 typedef struct dl_exchange {
     uint32_t major, minor;
-    void *older, *allocate, *export_managed;
+    const struct dl_exchange *older;
+    void *allocate, *export_managed;
     int (*import_managed)(dl_managed_t *tensor, void **object);
     int (*borrow)(void *object, dl_tensor_t *tensor);
 } dl_exchange_t;

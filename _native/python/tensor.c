@@ -10,10 +10,39 @@ static struct dtype {
 } dtypes[MAX_DTYPES];
 static uint16_t dtype_count;
 
+/* A table may lead to older ones, for callers that know only an older major version. */
+static const dl_exchange_t *exchange_in(PyObject *capsule) {
+    const dl_exchange_t *newest = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"), *table = newest;
+    while (table && table->major > DL_MAJOR_VERSION) table = table->older;
+    if (table && table->major == DL_MAJOR_VERSION && table->minor >= DL_EXCHANGE_MINOR_VERSION &&
+        table->import_managed && table->borrow)
+        return table;
+    if (newest)
+        PyErr_Format(PyExc_ValueError, "it has version %u.%u, and we need a complete one of %d.%d or a later %d.x",
+                     newest->major, newest->minor, DL_MAJOR_VERSION, DL_EXCHANGE_MINOR_VERSION, DL_MAJOR_VERSION);
+    return NULL;
+}
+
+static PyObject *try_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    static int64_t memory, one = 1;
+    static dl_managed_t managed = {.major = DL_MAJOR_VERSION,
+                                   .tensor = {&memory, DL_CPU, 0, 1, {DL_UINT, 8, 1}, &one, &one, 0}};
+    const dl_exchange_t *table = exchange_in(capsule);
+    void *tensor = NULL;
+    dl_tensor_t seen;
+    if (table && !table->import_managed(&managed, &tensor) && !table->borrow(tensor, &seen)) {
+        if (seen.data == &memory && seen.ndim == 1 && seen.shape[0] == 1 && seen.strides && seen.strides[0] == 1)
+            return Py_BuildValue("NN", tensor, PyLong_FromVoidPtr(&memory));
+        PyErr_SetString(PyExc_ValueError, "it describes a tensor otherwise than it was made");
+    }
+    Py_XDECREF((PyObject *)tensor);
+    return NULL;
+}
+
 static PyObject *bind_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *rows;
     if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &rows) ||
-        !(zl_exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api")))
+        !(zl_exchange = exchange_in(capsule)))
         return NULL;
     for (dtype_count = 0; dtype_count < zl_min(MAX_DTYPES, (uint64_t)PyTuple_Size(rows)); dtype_count++) {
         struct dtype *row = &dtypes[dtype_count];
@@ -70,7 +99,7 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
  * the storage's own Python object. That object in turn has two references: ours, and one that torch keeps while the
  * storage has other users. */
 static int dies_with(PyObject *tensor, PyObject *storage) {
-    if (Py_REFCNT(storage) > 2) return 0;
+    if (!zl_hooks.use_count || Py_REFCNT(storage) > 2) return 0;
     int64_t users = zl_take_integer(ZL_ASK(tensor, _use_count));
     if (users != 1) return users < 0 ? -1 : 0;
     PyObject *implementation = ZL_ASK(storage, _cdata);
@@ -198,6 +227,7 @@ static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *ar
 
 int zl_install_tensors(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"try_dlpack", try_dlpack, METH_O, NULL},
         {"bind_tensors", bind_tensors, METH_VARARGS, NULL},
         {"describe", describe, METH_O, NULL},
         {"empty_if_plain", ZL_FAST(empty_if_plain)},

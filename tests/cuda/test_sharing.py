@@ -32,8 +32,8 @@ from support import (
     wait_until,
 )
 
-from zerolink_mp._locker import server
 from zerolink_mp._memory import home, lib, slabs, statistics
+from zerolink_mp._memory.locker import server
 from zerolink_mp.cuda import _mappings, vmm
 
 
@@ -231,7 +231,7 @@ def test_a_stranger_receives_and_later_lets_go_of_the_slab(mode, start_peer, mon
 
 
 def calls_without_cuda():
-    return statistics.snapshots(home()), sum(standins.calls().values())
+    return statistics.by_device(home()), sum(standins.calls().values())
 
 
 @on_standins

@@ -10,7 +10,7 @@ import pytest
 import standins
 from cuda_support import mapped, on_standins, program, raises_code
 
-from zerolink_mp._memory import memfd
+from zerolink_mp._base import memfd
 from zerolink_mp.cuda import _driver, vmm
 from zerolink_mp.cuda._driver import call, is_done
 

@@ -12,7 +12,8 @@ import torch
 from buffers import wait_for_live_bytes
 from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
 
-from zerolink_mp._tensors import addresses, torch_compat
+from zerolink_mp._compat import storages
+from zerolink_mp._tensors import addresses, layouts
 from zerolink_mp.cuda import _streams, vmm
 
 pytestmark = pytest.mark.tiers("sim", "gpu")
@@ -96,7 +97,7 @@ def test_each_kind_arrives_as_it_was(mode, start_peer):
 
 
 def describe_parts(tensor):
-    return tensor.layout, tensor.shape, [(part.tolist(), mp.is_pooled(part)) for part in torch_compat.parts(tensor)]
+    return tensor.layout, tensor.shape, [(part.tolist(), mp.is_pooled(part)) for part in layouts.components(tensor)]
 
 
 def test_a_sparse_tensor_over_pooled_parts_can_be_sent(pool, start_peer):
@@ -301,7 +302,7 @@ def test_a_tensor_whose_copy_would_not_fit_goes_torchs_way(pool, start_peer):
 
 
 def test_without_the_swap_only_a_storages_sole_user_moves(mode, start_peer, monkeypatch):
-    monkeypatch.setattr(torch_compat, "swap_data_pointers", None)
+    monkeypatch.setattr(storages, "pointer_swap", lambda: None)
     peer, alone, base = start_peer(), counting(), counting()
     peer.call(keep, alone=alone, view=base[:4])
     peer.call(overwrite, "alone", 7)
@@ -384,7 +385,7 @@ def test_rays_copy_for_another_node_outwaits_a_capture(pool):
 @pytest.fixture(params=["swap", "no swap"])
 def any_torch(request, monkeypatch):
     if request.param == "no swap":
-        monkeypatch.setattr(torch_compat, "swap_data_pointers", None)
+        monkeypatch.setattr(storages, "pointer_swap", lambda: None)
 
 
 def test_use_pool_sends_with_no_copy(mode, start_peer, any_torch):

@@ -252,7 +252,9 @@ def test_an_unresizable_storage_is_not_copied_while_another_thread_moves_it(node
     thread = threading.Thread(target=lambda: parcels.append(shipment.by_handle()))
     shipment = Shipment(take_apart(tensor), verify=False)
     thread.start()
-    wait_until(lambda: parcels or "on_host" in str(traceback.extract_stack(sys._current_frames().get(thread.ident))))
+    wait_until(
+        lambda: parcels or "copy_on_host" in str(traceback.extract_stack(sys._current_frames().get(thread.ident)))
+    )
     tensor.fill_(2)
     del native.moving[tensor.untyped_storage()]
     thread.join()

@@ -21,9 +21,8 @@ from support import MIB, values_in
 
 import zerolink_mp as mp
 from zerolink_mp import _memory
-from zerolink_mp._publishing import records
+from zerolink_mp._memory import name_files
 
-pytestmark = pytest.mark.isolated
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 NOBODY = 65534
 PR_SET_DUMPABLE = 4
@@ -191,7 +190,7 @@ def test_a_reader_always_finds_one_whole_version_and_never_an_older_one(name, fo
 
 def test_a_search_that_a_takeover_overtakes_is_repeated(name, stranger, monkeypatch):
     stranger.call(publish_version, name, 1)
-    walk, publications = records._links, []
+    walk, publications = name_files._links, []
 
     def walk_and_then_take_over(wanted):
         monkeypatch.undo()
@@ -199,7 +198,7 @@ def test_a_search_that_a_takeover_overtakes_is_repeated(name, stranger, monkeypa
         publications.append(mp.publish(name, version(2)))
         return links
 
-    monkeypatch.setattr(records, "_links", walk_and_then_take_over)
+    monkeypatch.setattr(name_files, "_links", walk_and_then_take_over)
     assert current(name) == 2
     publications[0].close()
 
@@ -234,7 +233,7 @@ def test_ctrl_c_in_a_replacement_leaves_the_name_standing(name, monkeypatch):
         raise KeyboardInterrupt
 
     mp.publish(name, version(1))
-    monkeypatch.setattr(records, "_links", interrupt)
+    monkeypatch.setattr(name_files, "_links", interrupt)
     with pytest.raises(KeyboardInterrupt):
         mp.publish(name, version(2))
     assert current(name) == 2
@@ -317,14 +316,14 @@ def test_a_forked_child_neither_withdraws_a_name_nor_keeps_it(name, fork):
 
 def test_a_copy_of_the_record_in_another_process_does_not_keep_the_name(name, peer):
     peer.call(publish_version, name, 1)
-    with open(records.search(name)[0].path, "rb"):
+    with open(name_files.search(name)[0].path, "rb"):
         support.kill(peer.process)
         assert current(name) is None
 
 
 def test_a_descriptor_that_the_program_has_reused_is_left_alone(name, tmp_path):
     first = mp.publish(name, version(1))
-    number = int(Path(records.search(name)[0].path).name)
+    number = int(Path(name_files.search(name)[0].path).name)
     with open(tmp_path / "log", "wb") as log:
         os.dup2(log.fileno(), number)
     with mp.publish(name, version(2)):
@@ -440,7 +439,7 @@ def test_another_user_can_neither_attach_nor_replace(name, peer):
             peer.call(mp.attach, name)
         assert str(caught.value).count(name) == 1, "the name is among the known ones"
         with pytest.raises(PermissionError):
-            peer.call(os.open, records.search(name)[0].path, os.O_RDONLY)
+            peer.call(os.open, name_files.search(name)[0].path, os.O_RDONLY)
         peer.call(publish_version, name, 2)
         assert (current(name), peer.call(current, name)) == (1, 2)
 
@@ -462,7 +461,7 @@ def test_what_another_user_has_put_in_our_place_is_never_unpickled(name, peer, t
 @needs_root
 def test_a_record_is_believed_only_if_the_file_itself_is_ours(name, tmp_path):
     with mp.publish(name, Tripwire(tmp_path / "tripped")):
-        path = records.search(name)[0].path
+        path = name_files.search(name)[0].path
         os.chown(path, NOBODY, NOBODY)
         with pytest.raises(KeyError):
             mp.attach(name)

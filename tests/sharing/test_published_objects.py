@@ -18,8 +18,6 @@ from support import KIB, MIB, address, values_in
 import zerolink_mp as mp
 from zerolink_mp._memory import home, native
 
-pytestmark = pytest.mark.isolated
-
 Pair = collections.namedtuple("Pair", "left right")
 
 

@@ -1,3 +1,1 @@
-"""Ways to get objects to other processes: queues, and the contexts that make them."""
-
-from . import tracing as tracing  # follows torch.profiler from here on
+"""Queues whose messages, or whose tickets, are in the pool."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 import multiprocessing.queues
 import operator
 import os
+import pickle
+import queue
 import select
 import time
 from multiprocessing import context, reduction, util
 from types import GenericAlias
 from typing import Any, cast
 
-from .._memory import lib, native
-from .._memory.pool import Pool
-from .._tensors import pickling, worker
-from .._tensors.reduce import Block, Envelope
-from .._tensors.torch_compat import worker_info
-from . import message
+from .._base.extension import lib, native
+from .._codec import Block, Message, Scope, encode, routes, standard
+from .._memory.pool import MemoryPool
 
+_NOT_ASKED: Any = object()
 _UNBOUNDED = 2**31 - 1  # what the standard queue reports
 
 
@@ -74,11 +74,12 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def _open(self, lease: native.Lease, bell: int) -> None:
         self._channel = native.Channel(lease, bell)
         self._reader, self._writer = _End(self._channel), _End(self._channel)
-        self._closed = False
+        self._after_fork()
         util.register_after_fork(self, Queue._after_fork)
 
     def _after_fork(self) -> None:
         self._closed = False
+        self._route: routes.Route | None = _NOT_ASKED  # a process knows it by the time of its first put()
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
@@ -93,24 +94,35 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        # put_if_plain() counts the references to `obj`: keep it to this one name.
-        if worker_info() is not None or not self._channel.put_if_plain(obj, timeout if block else 0):
+        if self._route is _NOT_ASKED:
+            self._route = routes.find(self)
+        # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
+        if self._route is not None or not self._channel.put_if_plain(obj, timeout if block else 0):
             self._put_pickled(obj, timeout if block else 0)
 
     def _put_pickled(self, obj: Any, timeout: float | None) -> None:
         if self._maxsize != _UNBOUNDED:
-            # Reducers have effects, such as handing out a descriptor, which each refused put() would repeat.
+            # Wait before pickling, which can have effects, such as handing out a descriptor, that Full would not undo.
             start = time.monotonic()
             self._channel.wait_for_room(timeout)
             timeout = None if timeout is None else timeout - (time.monotonic() - start)
-        loader = worker.current()
-        if loader is None or loader.result_queue is not self:
-            message.send(self._channel, obj, timeout)
-            return
         try:
-            message.send(self._channel, obj, timeout, trim_slices=True)
+            self._send(obj, timeout, self._route)
         except Exception:
-            message.send(self._channel, loader.report_of_failure(obj), timeout)
+            if self._route is None:
+                raise
+            self._send(self._route.report_of_failure(obj), timeout, None)
+
+    def _send(self, obj: Any, timeout: float | None, route: routes.Route | None) -> None:
+        message = Message(self._channel.lease.pool)
+        message.substitute = None if route is None else route.substitute_in(obj)
+        try:
+            self._channel.put_pickle(encode(obj, message), message.leases, timeout)
+        except Exception:  # not Ctrl-C, which may come when the message is already in the queue
+            message.discard()
+            raise
+        finally:
+            message.leases.clear()  # a traceback would keep them
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if self._closed:
@@ -130,8 +142,8 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         self._closed = True
         if isinstance(self._channel, native.Channel) and (unread := self._channel.length()):
             lease = self._channel.lease
-            if not Pool(lease.pool).is_shared(lease.block):
-                # Nobody can read them any more, except a thread that is in get() already, and that has the channel.
+            if not MemoryPool(lease.pool).is_shared(lease.block):
+                # No other process has the queue, so let its messages go. A thread inside get() keeps its own reference.
                 self._channel = self._reader._channel = self._writer._channel = cast("native.Channel", _Remains(unread))
 
     def join_thread(self) -> None:
@@ -173,12 +185,16 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
     def put(self, obj: Any) -> None:
         self._send(obj, self._wlock)
 
-    def _send(self, obj: Any, lock: Any) -> None:
-        envelope = Envelope(self._scope)
-        data = pickling.dumps_in(envelope, obj)
+    def _send(self, obj: Any, lock: Any, delegated: bool = False) -> None:
+        owner = Scope(self._scope, delegated)
+        data = standard.dumps(obj, owner)
         try:
             with lock:
                 self._writer.send_bytes(data)
         except OSError:
-            envelope.discard()
+            owner.discard()
             raise
+
+
+def install() -> None:
+    native.bind(loads=pickle.loads, empty_error=queue.Empty, full_error=queue.Full)

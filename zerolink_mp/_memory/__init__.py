@@ -1,35 +1,37 @@
-"""The pool: members, leases, limits and statistics. It knows bytes, not tensors."""
+"""The pool: members, leases, limits, statistics, names and the locker. It knows bytes, not tensors."""
 
 import atexit
 import os
-import warnings
 
-from . import arguments, discovery, family, growth, slabs, statistics
-from .extension import LOADED, ffi, lib, native
+from .._base.extension import ffi, lib, native
+from .._base.log import warn_once
+from . import arguments, discovery, fallbacks, family, growth, slabs
 from .failures import error_for
 from .family import home, start_new_family
 
-__all__ = ["ENABLED", "check", "collect", "home", "lib", "native", "start_new_family"]
+__all__ = ["block_with", "check", "collect", "home", "start", "start_new_family"]
 
 
-def _install() -> bool:
+def start() -> bool:
+    """Gives this process a home pool. False if there can be none, and then nothing else here may be called."""
+    if native is None:
+        return False
     try:
         family.install()
     except OSError as error:
-        warnings.warn(
-            f"zerolink_mp cannot make a pool here, so it behaves as torch.multiprocessing: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warn_once("cannot make a pool here, so it behaves as torch.multiprocessing", error)
         return False
     native.bind(home=lambda: home().address, grow=growth.grow, join=discovery.join, error=error_for)
-    os.register_at_fork(after_in_parent=statistics.log_fork)
-    atexit.register(statistics.log_causes)
+    os.register_at_fork(after_in_parent=fallbacks.log_fork)
+    atexit.register(fallbacks.log_causes)
     return True
 
 
-ENABLED = LOADED and _install()
-"""False where the package only stands in for torch.multiprocessing. Nothing below may be called then."""
+def block_with(data: bytes | memoryview) -> "native.Lease":
+    """A new block with a copy of `data`."""
+    lease = native.allocate(len(data), lib.ZL_DATA)
+    memoryview(lease)[:] = data
+    return lease
 
 
 def collect() -> None:
@@ -38,7 +40,7 @@ def collect() -> None:
     lib.zl_close_idle_pools()
     home().sweep()
     slabs.give_back(home(), slabs.devices(home()), everything=False)
-    statistics.log_causes()
+    fallbacks.log_causes()
 
 
 def check() -> None:

@@ -6,7 +6,7 @@ import os
 import weakref
 from typing import Any
 
-from .extension import native
+from .._base.extension import native
 
 _pending: set[weakref.finalize[..., Any]] = set()
 

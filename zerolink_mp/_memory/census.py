@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from .._base.extension import ffi, lib
 from . import statistics
-from .extension import ffi, lib
-from .pool import Pool
+from .pool import MemoryPool
 from .statistics import Stats
 
 Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot"]
@@ -122,7 +122,7 @@ def _backlog(row: Any) -> Backlog:
     )
 
 
-def take(pool: Pool, *, locked: bool = False) -> Census:
+def take(pool: MemoryPool, *, locked: bool = False) -> Census:
     """Takes no lease. Unless `locked`, it takes no lock either and stores nothing in the pool.
 
     With `locked`, the totals are read under the pool's lock, so that no counter is ever seen to go back.
@@ -131,8 +131,8 @@ def take(pool: Pool, *, locked: bool = False) -> Census:
         _owned(lib.zl_glimpse(pool.c), lib.zl_free_glimpse) as glimpse,
         _owned(lib.zl_census(glimpse), lib.zl_free_census) as found,
     ):
-        source = pool if locked else Pool(int(ffi.cast("uintptr_t", glimpse)))
-        figures, devices = source.figures(), statistics.snapshots(source)
+        source = pool if locked else MemoryPool(int(ffi.cast("uintptr_t", glimpse)))
+        figures, devices = source.figures(), statistics.by_device(source)
         used_bytes = dict(zip(devices, found.used_slab_bytes, strict=False))
         used_bytes["cpu"] += figures.used_bytes - devices["cpu"].pinned_bytes
         members = [_member(found.members[index]) for index in range(found.member_count)]

@@ -2,44 +2,45 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
-from .._errors import HandleError, LeaseExpiredError
-
-_LINK_PREFIX = "/memfd:zerolink-"
+from .._base.errors import HandleError, LeaseExpiredError
 
 
 def file_name(pool_id: int) -> str:
     return f"zerolink-{pool_id:016x}"
 
 
-def _pool_id_at(path: str) -> int | None:
-    link = os.readlink(path).removesuffix(" (deleted)")
-    try:
-        return int(link.removeprefix(_LINK_PREFIX), 16) if link.startswith(_LINK_PREFIX) else None
-    except ValueError:
-        return None
+def _pool_id_in(link: str) -> int | None:
+    found = re.fullmatch(r"/memfd:zerolink-([0-9a-f]+)( \(deleted\))?", link) if "zerolink" in link else None
+    return int(found[1], 16) if found else None
+
+
+def descriptors() -> Iterator[tuple[str, str, str]]:
+    """The pid, the /proc path and the link's target of each descriptor that this user's processes have open."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            fds = os.listdir(f"/proc/{pid}/fd") if os.stat(f"/proc/{pid}").st_uid == os.geteuid() else []
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            continue
+        for fd in fds:
+            try:
+                link = os.readlink(path := f"/proc/{pid}/fd/{fd}")
+            except OSError:
+                continue
+            yield pid, path, link
 
 
 def open_descriptors() -> Iterator[tuple[int, str]]:
     """The pool id and the /proc path of each pool descriptor in this user's processes."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            fds = os.listdir(f"/proc/{pid}/fd") if os.stat(f"/proc/{pid}").st_uid == os.geteuid() else []
-        except OSError:
-            continue
-        for fd in fds:
-            path, pool_id = f"/proc/{pid}/fd/{fd}", None
-            with contextlib.suppress(OSError):
-                pool_id = _pool_id_at(path)
-            if pool_id is not None:
-                yield pool_id, path
+    return ((pool_id, path) for _, path, link in descriptors() if (pool_id := _pool_id_in(link)) is not None)
 
 
 def open_at(path: str, pool_id: int) -> int | None:
     """A descriptor of our own for that pool, or None if `path` no longer leads to it."""
     try:
-        if _pool_id_at(path) != pool_id:
+        if _pool_id_in(os.readlink(path)) != pool_id:
             return None
         fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
     except (FileNotFoundError, ProcessLookupError):
@@ -48,7 +49,7 @@ def open_at(path: str, pool_id: int) -> int | None:
         os.close(fd)
         raise PermissionError(f"{path} belongs to another user")
     # The number may have been reused between the look and the open.
-    if _pool_id_at(f"/proc/self/fd/{fd}") == pool_id:
+    if _pool_id_in(os.readlink(f"/proc/self/fd/{fd}")) == pool_id:
         return fd
     os.close(fd)
     return None

@@ -3,8 +3,14 @@
 import errno
 import os
 
-from .._errors import HandleError, LeaseExpiredError, PoolExhaustedError
-from .extension import ffi, lib
+from .._base.errors import HandleError, LeaseExpiredError, PoolExhaustedError
+from .._base.extension import ffi, lib
+
+
+def pool_is_off() -> HandleError:
+    return HandleError(
+        "cannot receive a pooled tensor: the pool is off in this process. Set ZEROLINK_DISABLE for all or for none."
+    )
 
 
 def error_for(status: int, pool_address: int, error_number: int = 0) -> Exception:

@@ -10,24 +10,30 @@ import threading
 from multiprocessing import context, reduction
 from typing import Any
 
-from .extension import lib, native
-from .pool import Pool
+from .._base import forks
+from .._base.calls import Call
+from .._base.extension import lib, native
+from .pool import MemoryPool
 
 # Where a child that was not forked finds the descriptor. It is on `sys` because the child may never import us.
 _INHERITED = "_zerolink_mp_pool_fd"
 
-_home: Pool | None = None
-_settled = False
+_home: MemoryPool | None = None
+_installed = _settled = False
 _settling = threading.RLock()
 
 
-def home() -> Pool:
-    """The first use decides. Until then an inherited pool wins over one that a fork server made for itself."""
+def home() -> MemoryPool:
+    """The home pool. It is chosen at the first call, and not at import.
+
+    A fork server that preloads this package makes a pool of its own. Its children start with that one, and only then
+    receive the descriptor of their real parent's pool, which must win.
+    """
     global _home, _settled
     if not _settled:
         with _settling:
             if not _settled and (fd := getattr(sys, _INHERITED, None)) is not None:
-                _home = Pool.open(os.dup(fd))
+                _home = MemoryPool.open(os.dup(fd))
                 delattr(sys, _INHERITED)
                 os.close(fd)
             _settled = True
@@ -35,15 +41,20 @@ def home() -> Pool:
     return _home
 
 
-def home_so_far() -> Pool | None:
-    """As `home`, but without deciding."""
+def exists() -> bool:
+    """Whether this process has a home pool. It has none where the package only stands in for torch's."""
+    return _installed
+
+
+def home_so_far() -> MemoryPool | None:
+    """As `home`, but without making the choice."""
     return _home
 
 
 def start_new_family() -> None:
     """Makes a new home pool, for this process and the children that it starts from now on."""
     global _home, _settled
-    _home, _settled = Pool.create(), True
+    _home, _settled = MemoryPool.create(), True
     native.forget_home()
 
 
@@ -59,17 +70,7 @@ def leave_if_shut_out() -> bool:
     return True
 
 
-class Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Any, *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
-class _Bequest:
+class _PoolForChild:
     """Hands the descriptor to a starting child, before it imports ``__main__`` and with the standard library alone."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,22 +88,24 @@ def _before_fork() -> None:
         leave_if_shut_out()
 
 
-def _after_fork() -> None:
+@forks.in_child
+def _renew_lock() -> None:
     global _settling
     _settling = threading.RLock()
 
 
 def install() -> None:
     """Makes the pool, unless one was inherited, and arranges for every kind of child to get it."""
-    global _home
+    global _home, _installed
     if not hasattr(sys, _INHERITED):
-        os.stat("/proc/self/fd")  # membership goes through it
-        _home = Pool.create()
+        os.stat("/proc/self/fd")  # raises without /proc, through which a process becomes a member
+        _home = MemoryPool.create()
 
     get_preparation_data = multiprocessing.spawn.get_preparation_data
 
     def with_pool(name: str) -> dict[str, Any]:
-        return {**get_preparation_data(name), "zerolink_mp": _Bequest()}
+        return {**get_preparation_data(name), "zerolink_mp": _PoolForChild()}
 
     multiprocessing.spawn.get_preparation_data = with_pool
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork)
+    _installed = True

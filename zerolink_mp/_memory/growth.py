@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 
-from .._errors import PoolExhaustedError
-from . import arguments, family, machine, slabs, statistics
-from .extension import ffi, lib, native
+from .._base.errors import PoolExhaustedError
+from .._base.extension import ffi, lib, native
+from .._base.settings import format_size
+from . import arguments, fallbacks, family, machine, slabs
 from .failures import error_for
-from .pool import Holder, Pool
-from .settings import format_size
+from .pool import Holder, MemoryPool
 
 _MARGIN_BYTES = 32 << 20
-_SLAB_BYTES = 2 << 20
 REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
 
 
@@ -20,11 +19,11 @@ def _has_headroom(nbytes: int) -> bool:
     return nbytes + _MARGIN_BYTES <= machine.headroom()[0]
 
 
-def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
+def _attempt(pool: MemoryPool, nbytes: int, kind: int) -> native.Lease | int:
     result = native.try_allocate(pool.address, nbytes, kind, False)
     if result != lib.ZL_COLD:
         return result
-    # A small message may be the one that reports the shortage.
+    # A small message is let through without the look at the headroom: it may be the one that reports the shortage.
     if (kind == lib.ZL_DATA or nbytes > lib.ZL_ERRAND_BYTES) and not _has_headroom(nbytes):
         return int(lib.ZL_NO_MEMORY)
     return native.try_allocate(pool.address, nbytes, kind, True)
@@ -32,7 +31,7 @@ def _attempt(pool: Pool, nbytes: int, kind: int) -> native.Lease | int:
 
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     moved = kind != lib.ZL_MESSAGE and family.leave_if_shut_out()
-    pool = family.home() if moved else Pool(pool_address)
+    pool = family.home() if moved else MemoryPool(pool_address)
     arguments.settle()
     lib.zl_sweep(pool.c, False)
     result = _attempt(pool, nbytes, kind)
@@ -41,7 +40,7 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
         slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
         lib.zl_make_room(pool.c)
         result = _attempt(pool, nbytes, kind)
-    statistics.log_causes()
+    fallbacks.log_causes()
     if isinstance(result, int):
         raise _refusal(pool, nbytes, result)
     return result
@@ -56,7 +55,7 @@ def describe(holder: Holder) -> str:
     return f"pid {holder.pid}{name} holds {format_size(holder.held_bytes)}"
 
 
-def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
+def _refusal(pool: MemoryPool, nbytes: int, status: int) -> Exception:
     figures = pool.figures()
     if status == lib.ZL_LIMIT:
         cause = f"the pool's limit is {format_size(pool.settings().limit_bytes)}"
@@ -83,19 +82,23 @@ def _refusal(pool: Pool, nbytes: int, status: int) -> Exception:
     )
 
 
-def _can_warm(pool: Pool, nbytes: int) -> bool:
+def _can_warm(pool: MemoryPool, nbytes: int) -> bool:
     figures = pool.figures()
     cold_bytes = figures.used_bytes + nbytes - figures.resident_bytes
     return cold_bytes <= 0 or _has_headroom(cold_bytes)
 
 
-def _warm(pool: Pool, nbytes: int) -> int:
-    """Looks at the headroom before each slab, since the program goes on allocating meanwhile."""
+def _warm(pool: MemoryPool, nbytes: int) -> int:
+    """Looks at the headroom before each huge page, since the program goes on allocating meanwhile."""
     progress, status = ffi.new("zl_reserve_t *"), 0
     lib.zl_reserve_start(pool.c, nbytes, progress)
     while progress.pages_left and not status:
         if (status := lib.zl_reserve_step(pool.c, progress, False)) == lib.ZL_COLD:
-            status = lib.zl_reserve_step(pool.c, progress, True) if _has_headroom(_SLAB_BYTES) else lib.ZL_NO_MEMORY
+            status = (
+                lib.zl_reserve_step(pool.c, progress, True)
+                if _has_headroom(slabs.HUGE_PAGE_BYTES)
+                else lib.ZL_NO_MEMORY
+            )
     return status
 
 
@@ -112,7 +115,7 @@ def reserve(nbytes: int) -> None:
         raise _refusal(pool, nbytes, lib.ZL_NO_SPACE)
     if not _can_warm(pool, nbytes):
         raise _refusal(pool, nbytes, lib.ZL_NO_MEMORY)
-    # Running short part way is met as in `grow`: the cache goes, with earlier reserves, and there is one more try.
+    # If memory runs short part way, do as `grow` does: give back the cache, earlier reserves included, and try again.
     for last_try in (False, True):
         if not (status := _warm(pool, nbytes)):
             return

@@ -3,8 +3,9 @@
 import os
 from typing import Any, NamedTuple
 
-from . import discovery, machine, memfd, settings
-from .extension import ffi, lib
+from .._base import memfd, settings
+from .._base.extension import ffi, lib
+from . import discovery, machine
 from .failures import error_for
 
 _MIN_SPACE_BYTES = 64 << 30
@@ -13,7 +14,11 @@ _GRACE_NS = 600 * 10**9
 
 
 def changes(struct: str, fields: dict[str, int]) -> Any:
-    """The fields left out are all ones, which C leaves alone, since another process may be changing them."""
+    """A C struct that asks for just these fields to be changed.
+
+    All others get UINT64_MAX, which means "leave as it is". Writing back their present values could undo another
+    process's change.
+    """
     record = ffi.new(f"{struct} *")
     ffi.buffer(record)[:] = b"\xff" * ffi.sizeof(struct)
     for field, value in fields.items():
@@ -27,7 +32,7 @@ class Holder(NamedTuple):
     held_blocks: int
 
 
-class Pool:
+class MemoryPool:
     """A view of a ``zl_pool_t``. It is valid for the home pool, and for any other while a lease on it lives."""
 
     def __init__(self, address: int) -> None:
@@ -35,7 +40,7 @@ class Pool:
         self.c: Any = ffi.cast("zl_pool_t *", address)
 
     @classmethod
-    def create(cls) -> "Pool":
+    def create(cls) -> "MemoryPool":
         chosen = settings.from_environment()
         # Address space is free, and plenty of it keeps a long run available however the rest is cut up.
         wanted = max(_MIN_SPACE_BYTES, 16 * machine.physical_bytes())
@@ -56,12 +61,12 @@ class Pool:
         raise failure
 
     @classmethod
-    def open(cls, fd: int) -> "Pool":
+    def open(cls, fd: int) -> "MemoryPool":
         """Takes over `fd`."""
         return cls._from(lib.zl_open, fd)
 
     @classmethod
-    def _from(cls, call: Any, *arguments: object) -> "Pool":
+    def _from(cls, call: Any, *arguments: object) -> "MemoryPool":
         pointer = ffi.new("zl_pool_t **")
         if status := call(*arguments, pointer):
             raise error_for(status, 0, ffi.errno)

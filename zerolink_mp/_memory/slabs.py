@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._errors import PoolExhaustedError
-from .extension import ffi, lib, native
+from .._base import forks
+from .._base.errors import PoolExhaustedError
+from .._base.extension import ffi, lib, native
 from .failures import error_for
-from .pool import Pool, changes
+from .pool import MemoryPool, changes
 
 if TYPE_CHECKING:
-    from .._locker import Locker
+    from .locker import Locker
 
 SLAB_BYTES = 64 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _KEY_PREFIX = "slab/"
 
 _lockers: dict[tuple[int, int], Locker] = {}
@@ -26,7 +26,7 @@ settle: Callable[[], None] | None = None
 """Once this process uses CUDA: releases the dropped blocks whose GPU work is done, and lets go of retired slabs."""
 
 
-def record(pool: Pool, device: int) -> Any:
+def record(pool: MemoryPool, device: int) -> Any:
     """A ``zl_device_t``."""
     found = ffi.new("zl_device_t *")
     lib.zl_device_get(pool.c, device, found)
@@ -37,7 +37,7 @@ def uuid_of(device_record: Any) -> bytes:
     return bytes(ffi.buffer(device_record.uuid))
 
 
-def gpus(pool: Pool) -> Iterator[tuple[int, Any]]:
+def gpus(pool: MemoryPool) -> Iterator[tuple[int, Any]]:
     """The number and the record of each GPU that a member has used."""
     for device in range(lib.ZL_PINNED + 1, lib.ZL_MAX_DEVICES):
         if not (found := record(pool, device)).scope:
@@ -45,7 +45,7 @@ def gpus(pool: Pool) -> Iterator[tuple[int, Any]]:
         yield device, found
 
 
-def add_gpu(pool: Pool, uuid: bytes, total_bytes: int) -> int:
+def add_gpu(pool: MemoryPool, uuid: bytes, total_bytes: int) -> int:
     """The pool's number for a GPU."""
     limits = {"limit_bytes": total_bytes, "cache_limit_bytes": min(total_bytes // 8, 2 << 30)}
     wanted, device = ffi.new("zl_device_t *", limits), ffi.new("uint32_t *")
@@ -57,14 +57,14 @@ def add_gpu(pool: Pool, uuid: bytes, total_bytes: int) -> int:
     return int(device[0])
 
 
-def change_limits(pool: Pool, device: int, **fields: int) -> None:
+def change_limits(pool: MemoryPool, device: int, **fields: int) -> None:
     lib.zl_device_set_limits(pool.c, device, changes("zl_device_t", fields))
 
 
 def info(slab: native.Lease) -> Any:
     """A ``zl_slab_info_t``."""
     found = ffi.new("zl_slab_info_t *")
-    lib.zl_slab_info(Pool(slab.pool).c, slab.block, found)
+    lib.zl_slab_info(MemoryPool(slab.pool).c, slab.block, found)
     return found
 
 
@@ -76,7 +76,7 @@ def plans(nbytes: int, granularity_bytes: int) -> list[tuple[int, int]]:
     return [(size, lib.ZL_SLAB_SHARED) for size in sorted({SLAB_BYTES, max(fitted, SLAB_BYTES // 8), fitted})[::-1]]
 
 
-def allocate_pinned(pool: Pool, nbytes: int) -> native.Lease:
+def allocate_pinned(pool: MemoryPool, nbytes: int) -> native.Lease:
     """A block in a slab that each process which uses CUDA will pin."""
     lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
     if isinstance(lease, int):
@@ -84,7 +84,7 @@ def allocate_pinned(pool: Pool, nbytes: int) -> native.Lease:
         if settle:
             settle()
         lease = native.slab_allocate(lib.ZL_PINNED, nbytes, False)
-    remaining = plans(nbytes, _HUGE_PAGE_BYTES)
+    remaining = plans(nbytes, HUGE_PAGE_BYTES)
     while isinstance(lease, int):
         if lease != lib.ZL_NO_SPACE:
             raise refusal_of_records(pool, lease)
@@ -100,7 +100,7 @@ def allocate_pinned(pool: Pool, nbytes: int) -> native.Lease:
     return lease
 
 
-def refusal_of_records(pool: Pool, status: int) -> Exception:
+def refusal_of_records(pool: MemoryPool, status: int) -> Exception:
     if status != lib.ZL_NO_BLOCKS:
         return error_for(status, pool.address)
     return PoolExhaustedError(
@@ -108,18 +108,18 @@ def refusal_of_records(pool: Pool, status: int) -> Exception:
     )
 
 
-def locker(pool: Pool) -> Locker:
+def locker(pool: MemoryPool) -> Locker:
     """Where the descriptors of a pool's GPU slabs are kept."""
     if (fd := pool.descriptor()) is None:
         raise error_for(lib.ZL_SYSTEM, pool.address, errno.EBADF)
     if (pool.id, fd) not in _lockers:
-        from .._locker import Locker
+        from .locker import Locker
 
         _lockers.setdefault((pool.id, fd), Locker(f"{pool.id:016x}", fd))
     return _lockers[pool.id, fd]
 
 
-def close_locker(pool: Pool) -> None:
+def close_locker(pool: MemoryPool) -> None:
     """For a pool that this process is about to leave."""
     for key in [key for key in _lockers if key[0] == pool.id]:
         _lockers.pop(key).close()
@@ -129,9 +129,9 @@ def key_of(slab: native.Lease) -> str:
     return f"{_KEY_PREFIX}{slab.block}/{info(slab).generation}"
 
 
-def drop_unwanted_descriptors(pool: Pool) -> None:
+def drop_unwanted_descriptors(pool: MemoryPool) -> None:
     """Also those of a member that died while it made or retired a slab. A descriptor keeps its GPU memory."""
-    from .._locker import LockerError
+    from .locker import LockerError
 
     # Where no locker can start, there is nothing to drop.
     with contextlib.suppress(LockerError):
@@ -141,7 +141,7 @@ def drop_unwanted_descriptors(pool: Pool) -> None:
                 locker(pool).drop(key)
 
 
-def trim(pool: Pool, device: int, everything: bool = False) -> int:
+def trim(pool: MemoryPool, device: int, everything: bool = False) -> int:
     """Retires a device's empty slabs, or those beyond its cache limit, and returns their size."""
     retired_bytes = int(lib.zl_device_trim(pool.c, device, everything))
     if device != lib.ZL_PINNED and (retired_bytes or everything):
@@ -149,11 +149,11 @@ def trim(pool: Pool, device: int, everything: bool = False) -> int:
     return retired_bytes
 
 
-def devices(pool: Pool) -> list[int]:
+def devices(pool: MemoryPool) -> list[int]:
     return [lib.ZL_PINNED, *dict(gpus(pool))]
 
 
-def give_back(pool: Pool, devices: Iterable[int], everything: bool) -> None:
+def give_back(pool: MemoryPool, devices: Iterable[int], everything: bool) -> None:
     """As `trim`, after the releases that are due, and with this process's own part of the unmapping."""
     if settle:
         settle()
@@ -161,5 +161,4 @@ def give_back(pool: Pool, devices: Iterable[int], everything: bool) -> None:
         settle()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_lockers.clear)
+forks.in_child(_lockers.clear)

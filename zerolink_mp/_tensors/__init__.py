@@ -1,11 +1,1 @@
-"""Tensors over the pool: moving them in, reducing them for a pickle, and rebuilding them."""
-
-from .._memory import ENABLED
-from . import addresses, patches, pickling, pinned, placement
-
-if ENABLED:
-    placement.install()
-    patches.install()
-    addresses.install()
-    pinned.install()
-    pickling.install()
+"""Tensors as a kind for the codec, the `Device` interface, and the Device of the host."""

@@ -5,15 +5,16 @@ These notes must be taken from import on, long before the first CUDA tensor is s
 
 import functools
 import gc
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._memory import native
-from . import torch_compat
+from .._base import forks
+from .._base.extension import native
+from .._compat import storages, tensors
+from . import layouts
 
 gate = threading.RLock()
 """Held around GPU housekeeping and moves. A capture passes through it, so none begins in the middle of those."""
@@ -36,7 +37,8 @@ def _had_graphs_at_import() -> bool:
 def may_be_kept(storage: torch.UntypedStorage) -> bool:
     """A storage that cannot be resized is not from torch's allocator, so it has another owner."""
     kept = not storage.resizable() or hasattr(storage, "_zerolink_stays")
-    return kept or bool(capture_streams) or _had_graphs_at_import()
+    cannot_tell = storages.cuda_export() is None
+    return kept or cannot_tell or bool(capture_streams) or _had_graphs_at_import()
 
 
 def _noting_capture(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,8 +56,8 @@ def _noting_export(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def export(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        with torch_compat.without_overrides():
-            if self.is_cuda and torch_compat.has_storage(self):
+        with tensors.without_overrides():
+            if self.is_cuda and layouts.has_storage(self):
                 keep_in_place(self.untyped_storage())
         return result
 
@@ -77,14 +79,14 @@ def _noting_ipc(original: Callable[..., Any]) -> Callable[..., Any]:
     return share
 
 
-def _after_fork() -> None:
+@forks.in_child
+def _renew_gate() -> None:
     global gate
     gate = threading.RLock()
 
 
 def install() -> None:
     global _imported_late
-    os.register_at_fork(after_in_child=_after_fork)
     if not torch.backends.cuda.is_built():
         return
     _imported_late = torch.cuda.is_initialized()
@@ -93,5 +95,5 @@ def install() -> None:
     graph.capture_begin = _noting_capture(graph.capture_begin)
     tensor.__dlpack__ = _noting_export(tensor.__dlpack__)
     tensor.__cuda_array_interface__ = property(_noting_export(tensor.__cuda_array_interface__.fget))
-    share = getattr(torch.UntypedStorage, torch_compat.SHARE_CUDA)
-    setattr(torch.UntypedStorage, torch_compat.SHARE_CUDA, _noting_ipc(share))
+    if (share := storages.cuda_export()) is not None:
+        setattr(torch.UntypedStorage, share, _noting_ipc(getattr(torch.UntypedStorage, share)))

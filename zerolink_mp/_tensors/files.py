@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._errors import HandleError
+from .._base.errors import HandleError
 
 _known: weakref.WeakValueDictionary[tuple[int, int, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch.overrides import has_torch_function_unary
+from torch.utils.data import get_worker_info
 
-from .._memory import native
-from .._memory.pool import Pool
-from . import placement, torch_compat
+from .._base.extension import native
+from .._compat import storages, tensors
+from .._memory.pool import MemoryPool
+from . import layouts, placement
 
 Method = Callable[..., Any]
 
@@ -34,11 +36,14 @@ def _share_storage(original: Method) -> Method:
 
 
 def _share_tensor(original: Method) -> Method:
-    """Knowing the tensor lets the old buffer go in more cases, and on torch 2.11 is the only way in."""
+    """Moves by the tensor, and not just its storage. That shows more often that no NumPy view needs the old buffer.
+
+    On torch 2.11 only a tensor can be moved.
+    """
 
     def share_memory_(self: torch.Tensor) -> Any:
-        ordinary = not has_torch_function_unary(self) and not torch_compat.is_wrapper(self)
-        if ordinary and placement.is_strided_on_host(self) and placement.pool_tensor(self) is not None:
+        ordinary = not has_torch_function_unary(self) and not layouts.is_wrapper(self)
+        if ordinary and self.is_cpu and layouts.is_strided(self) and placement.pool_tensor(self) is not None:
             return self
         return original(self)
 
@@ -47,7 +52,7 @@ def _share_tensor(original: Method) -> Method:
 
 def _guard_move_out(original: Method) -> Method:
     def move_out(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        if (lease := native.lease_of(self)) is not None and Pool(lease.pool).is_shared(lease.block):
+        if (lease := native.lease_of(self)) is not None and MemoryPool(lease.pool).is_shared(lease.block):
             raise RuntimeError(
                 f"{original.__name__}() would move this storage out of the zerolink_mp pool, and cut it off from "
                 "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
@@ -55,15 +60,15 @@ def _guard_move_out(original: Method) -> Method:
         result = original(self, *args, **kwargs)
         if lease is not None:
             # A NumPy view may still point at the block.
-            self._zerolink_lease = lease if torch_compat.tensor_count(self) > 1 else None  # type: ignore[attr-defined]
+            self._zerolink_lease = lease if storages.tensor_count(self) > 1 else None  # type: ignore[attr-defined]
         return result
 
     return move_out
 
 
 def _fixed_layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    with torch_compat.without_overrides():
-        if not torch_compat.has_storage(tensor) or tensor.is_nested:
+    with tensors.without_overrides():
+        if not layouts.has_storage(tensor) or tensor.is_nested:
             return None
         storage = tensor.untyped_storage()
         return (storage, tensor.storage_offset(), tensor.shape, tensor.stride()) if not storage.resizable() else None
@@ -79,8 +84,8 @@ def _restore_shape(original: Method) -> Method:
         try:
             return original(self, *args, **kwargs)
         except RuntimeError:
-            with torch_compat.without_overrides():
-                torch_compat.repoint(self, *before)
+            with tensors.without_overrides():
+                tensors.repoint(self, *before)
             raise
 
     return resize
@@ -91,7 +96,7 @@ def _new_shared(original: Method) -> Any:
         if torch.device(device).type != "cpu":
             return original(size, device=device)
         storage = placement.new_storage(size)
-        if torch_compat.worker_info() is None:  # torch gives zeros, but a worker collates over every byte
+        if get_worker_info() is None:  # torch's is all zeros; a worker needs none, since it writes every byte
             ctypes.memset(storage.data_ptr(), 0, size)
         return storage
 
@@ -102,9 +107,10 @@ def install() -> None:
     storage = torch.UntypedStorage
     _patch(storage, "is_shared", _is_shared)
     _patch(storage, "share_memory_", _share_storage)
-    for name in torch_compat.MOVES_OUT:
+    for name in storages.moves_to_shared_memory() or ():
         _patch(storage, name, _guard_move_out)
-    setattr(storage, torch_compat.NEW_SHARED, _new_shared(getattr(storage, torch_compat.NEW_SHARED)))
+    if (new_shared := storages.shared_allocation()) is not None:
+        setattr(storage, new_shared, _new_shared(getattr(storage, new_shared)))
     _patch(torch.Tensor, "share_memory_", _share_tensor)
     for name in ("resize_", "resize_as_"):
         _patch(torch.Tensor, name, _restore_shape)

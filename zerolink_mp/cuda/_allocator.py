@@ -7,9 +7,10 @@ import time
 
 import torch
 
-from .._errors import PoolExhaustedError
-from .._memory import arguments, growth, home, lib, native, slabs
-from .._memory.settings import format_size
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
+from .._base.settings import format_size
+from .._memory import arguments, growth, home, slabs
 from .._tensors import addresses
 from . import _driver, _gpus, _mappings, _reaper, _streams, vmm
 from ._gpus import Gpu

@@ -2,10 +2,11 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from .._base import forks
 
 OUT_OF_MEMORY = 2
 DEINITIALIZED = 4
@@ -157,10 +158,7 @@ def allocation_properties(ordinal: int, exportable: bool) -> Any:
     return properties
 
 
+@forks.in_child
 def _note_fork() -> None:
     global _forked
     _forked = _bindings is not None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)

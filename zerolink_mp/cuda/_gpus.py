@@ -2,16 +2,16 @@
 
 import functools
 import os
-import warnings
 from typing import NamedTuple
 
-from .._locker import LockerError
-from .._memory import home, lib, slabs
-from .._tensors import addresses
+from .._base.extension import lib
+from .._base.log import warn_once
+from .._memory import home, slabs
+from .._memory.locker import LockerError
+from .._tensors import addresses, devices
 from . import _driver, _reaper, _torch, _trials, vmm
 
 _MODES = ("vmm", "sync", "torch")
-_warned: set[str] = set()
 
 
 class Gpu(NamedTuple):
@@ -29,12 +29,6 @@ def mode() -> str:
     if chosen not in _MODES:
         raise ValueError(f"ZEROLINK_CUDA must be one of {', '.join(_MODES)}, not {chosen!r}")
     return chosen
-
-
-def warn_once(consequence: str, reason: object) -> None:
-    if consequence not in _warned:
-        _warned.add(consequence)
-        warnings.warn(f"zerolink_mp {consequence}: {reason}", RuntimeWarning, stacklevel=2)
 
 
 def number_of(ordinal: int) -> int:
@@ -82,7 +76,7 @@ def can_adopt(ordinal: int) -> bool:
 
 def usable(ordinal: int) -> Gpu | None:
     """None if new tensors on this GPU are torch's business."""
-    if mode() == "torch" or _driver.forked():
+    if not devices.named("cuda").pools_tensors or mode() == "torch" or _driver.forked():
         return None
     with addresses.gate:
         try:

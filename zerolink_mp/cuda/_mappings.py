@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .._errors import HandleError
-from .._memory import home, lib, native, slabs
-from .._memory.pool import Pool
+from .._base import forks
+from .._base.errors import HandleError
+from .._base.extension import lib, native
+from .._memory import home, slabs
+from .._memory.pool import MemoryPool
 from .._tensors import addresses
 from . import _reaper, _streams, vmm
 
@@ -45,12 +47,12 @@ _retirements_seen = 0
 def add(mapped: Mapped) -> Mapped:
     import resource  # not on Windows, where this module must still import
 
-    lib.zl_note_gpu_use(Pool(mapped.slab.pool).c)
+    lib.zl_note_gpu_use(MemoryPool(mapped.slab.pool).c)
     _reaper.start()
     _mapped[mapped.slab.pool, mapped.slab.block] = mapped
     # Our copy of the descriptor serves only to refill a killed locker, which is not worth running out of them.
     if mapped.ordinal >= 0 and len(_mapped) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-        slabs.locker(Pool(mapped.slab.pool)).forget(slabs.key_of(mapped.slab))
+        slabs.locker(MemoryPool(mapped.slab.pool)).forget(slabs.key_of(mapped.slab))
     return mapped
 
 
@@ -80,7 +82,7 @@ def map_allocation(slab: native.Lease, allocation: vmm.Allocation) -> Mapped:
 
 
 def _import(slab: native.Lease) -> Mapped:
-    pool, info = Pool(slab.pool), slabs.info(slab)
+    pool, info = MemoryPool(slab.pool), slabs.info(slab)
     owner = vmm.find_device(slabs.uuid_of(slabs.record(pool, info.device)))
     try:
         fd = slabs.locker(pool).get(slabs.key_of(slab))
@@ -108,12 +110,12 @@ def _is_idle_and_foreign(mapped: Mapped) -> bool:
     if mapped.slab.pool == home().address or time.monotonic() - mapped.used_at < _FOREIGN_IDLE_SECONDS:
         return False
     mapped.used_at = time.monotonic()
-    return not lib.zl_slab_has_blocks_here(Pool(mapped.slab.pool).c, mapped.slab.block)
+    return not lib.zl_slab_has_blocks_here(MemoryPool(mapped.slab.pool).c, mapped.slab.block)
 
 
 def _close_if_unused(mapped: Mapped) -> None:
     """No queued work can touch it: a block stays held, and its slab in service, until such work is done."""
-    slab, pool = mapped.slab, Pool(mapped.slab.pool)
+    slab, pool = mapped.slab, MemoryPool(mapped.slab.pool)
     retired = not slabs.info(slab).in_service
     if not (retired or _is_idle_and_foreign(mapped)):
         return
@@ -142,5 +144,4 @@ def _close_unused() -> None:
 
 
 _reaper.chores.append(_close_unused)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_mapped.clear)
+forks.in_child(_mapped.clear)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from .._memory import lib, native, slabs
-from .._memory.statistics import Fallback, count_fallback
+from .._base.extension import lib, native
+from .._base.log import warn_once
+from .._memory import slabs
+from .._memory.fallbacks import Fallback, count_fallback
 from .._tensors import addresses
-from . import _gpus, _mappings, _reaper, _streams, _torch, _trials, vmm
+from . import _mappings, _reaper, _streams, _torch, _trials, vmm
 
 _NOT_PINNED = "cannot pin shared memory, so torch copies these tensors on their way to a GPU"
 
@@ -19,7 +21,7 @@ def _works(ordinal: int) -> bool:
         _trials.pinning(ordinal)
         _reaper.start()
     except vmm.CudaError as error:
-        _gpus.warn_once(_NOT_PINNED, error)
+        warn_once(_NOT_PINNED, error)
         return False
     return True
 
@@ -30,7 +32,7 @@ def _pin_slab(slab: native.Lease, ordinal: int) -> _mappings.Mapped:
     try:
         _trials.register(address, slabs.info(slab).size_bytes, ordinal)
     except vmm.CudaError as error:
-        _gpus.warn_once(_NOT_PINNED, error)
+        warn_once(_NOT_PINNED, error)
         return _mappings.add(_mappings.Mapped(slab, -1, 0, lambda: None))  # so that it is not tried for each tensor
     return _mappings.add(_mappings.Mapped(slab, -1, address, functools.partial(_trials.unregister, address, ordinal)))
 
@@ -55,5 +57,5 @@ def prepare() -> None:
     try:
         _torch.initialise()
     except vmm.CudaError as error:
-        _gpus.warn_once("leaves pinning to the processes that receive these tensors", error)
+        warn_once("leaves pinning to the processes that receive these tensors", error)
         count_fallback(Fallback.cuda_not_pinned)

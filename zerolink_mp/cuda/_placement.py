@@ -1,21 +1,22 @@
-"""Getting CUDA storages into slabs: born there, or moved there in place."""
+"""Getting CUDA storages into slabs: born there, moved there in place, or copied."""
 
 from __future__ import annotations
 
-import threading
-
 import torch
 
-from .._channels import tracing
-from .._errors import PoolExhaustedError
-from .._memory import lib, native
-from .._memory.statistics import Fallback, count, count_fallback
-from .._tensors import addresses, placement, torch_compat
-from . import _allocator, _gpus, _reaper, _segments, _streams, _torch
+from .._base import tracing
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
+from .._codec import Owner
+from .._compat import storages, tensors
+from .._memory.fallbacks import Fallback, count_fallback
+from .._tensors import addresses, placement
+from . import _allocator, _gpus, _progress, _reaper, _segments, _streams, _torch
 from ._gpus import Gpu
 
-tracing.add(_allocator, {"allocate": "allocate"})
-tracing.add(_streams, {"copy": "copy", "synchronise": "wait", "synchronise_device": "wait"})
+tracing.add(_allocator, "allocate", "allocate")
+for _name, _phase in {"copy": "copy", "synchronise": "wait", "synchronise_device": "wait"}.items():
+    tracing.add(_streams, _name, _phase)
 
 _COPY_ATTEMPTS = 3
 
@@ -37,14 +38,28 @@ def new_storage(ordinal: int, nbytes: int) -> torch.UntypedStorage | None:
     return native.storage_over(lease)
 
 
-def is_pickling_for_another_thread() -> bool:
-    """A standard queue and a process pool pickle on a thread of their own, which cannot know the caller's stream."""
-    target = getattr(threading.current_thread(), "_target", None)
-    return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks")
+def copy_in(storage: torch.UntypedStorage, action: str) -> native.Lease | None:
+    """Waits for the copy, so that no reader depends on work that this process's death could cut short."""
+    if (copy := new_storage(storage.device.index, storage.nbytes())) is None:
+        return None
+    lease, stream = native.lease_of(copy), _streams.current(storage.device.index)
+    assert lease is not None
+    try:
+        with addresses.gate:  # or another thread's first send could free the storage's memory in mid-copy
+            source = native.lease_of(storage)
+            writers = _streams.named(_torch.declared_streams(storage) if source is None else source.streams)
+            _streams.refuse_capture(action, writers)
+            _streams.join(stream, writers)
+            _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
+            _streams.synchronise([stream])
+        _progress.raise_for_losses(storage)
+        return lease
+    finally:
+        del lease, copy  # or a traceback would hold the block
 
 
 def _version(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else torch_compat.version(tensor)
+    return 0 if tensor is None or tensor.is_inference() else tensors.version(tensor)
 
 
 def _copy_and_wait(lease: native.Lease, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> bool:
@@ -69,63 +84,66 @@ def _queue_copy(lease: native.Lease, storage: torch.UntypedStorage, old_buffer: 
         _streams.join(other, [stream])
 
 
-def _move(gpu: Gpu, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> native.Lease | None:
+def _move(gpu: Gpu, storage: torch.UntypedStorage, tensor: torch.Tensor | None, delegated: bool) -> native.Lease | None:
     """Without the swap, `tensor` must be the storage's only user."""
-    ordinal, swap = gpu.properties.ordinal, torch_compat.swap_data_pointers
+    ordinal, swap = gpu.properties.ordinal, storages.pointer_swap()
     lease = _allocator.allocate(gpu, storage.nbytes(), patient=False)
     # Torch protected the stream that allocated the storage and those recorded since, and tells us none of them.
     lease.streams.update((_streams.current(ordinal), (ordinal, _streams.EVERY), *_torch.declared_streams(storage)))
     try:
         # Made before any work is queued, since it is a storage's end that waits for such work.
         other = native.storage_over(lease) if swap is None else native.donor_for(storage, lease)
-        if gpu.has_counters and not is_pickling_for_another_thread():
+        if gpu.has_counters and not delegated:
             _queue_copy(lease, storage, old_buffer=storage if swap is None else other)
         elif not _copy_and_wait(lease, storage, tensor):
             return None
         if swap is not None:
             swap(storage, other)
         elif tensor is not None:
-            torch_compat.repoint(tensor, other, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+            tensors.repoint(tensor, other, int(tensor.storage_offset()), tensor.shape, tensor.stride())
     finally:
         if native.lease_of(storage) is None:
             vars(storage).pop("_zerolink_lease", None)
-    count(lib.ZL_BYTES_COPIED, lease.nbytes)
+    native.count(lib.ZL_BYTES_COPIED, lease.nbytes)
     return lease
 
 
-def _place(storage: torch.UntypedStorage, tensor: torch.Tensor | None, only_user: bool) -> native.Lease | Fallback:
+def _place(
+    storage: torch.UntypedStorage, tensor: torch.Tensor | None, can_move: bool, delegated: bool
+) -> native.Lease | Fallback:
     if (lease := native.lease_of(storage)) is not None:
         return lease
     if (gpu := _gpus.usable(ordinal := storage.device.index)) is None:
         return Fallback.cuda_unavailable
-    if not is_pickling_for_another_thread():
+    if not delegated:
         _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
     if (lease := _segments.window_on(storage, ordinal)) is not None:
         return lease
     if addresses.may_be_kept(storage):
         return Fallback.cuda_address_kept
-    if torch_compat.swap_data_pointers is None and not only_user:
+    if not can_move:
         return Fallback.unmovable
-    if not _gpus.can_adopt(ordinal):
+    if tensors.version_counter() is None or not _gpus.can_adopt(ordinal):
         return Fallback.cuda_unavailable
     try:
-        return _move(gpu, storage, tensor) or Fallback.cuda_being_written
+        return _move(gpu, storage, tensor, delegated) or Fallback.cuda_being_written
     except PoolExhaustedError:
         return Fallback.cuda_no_room
 
 
-def pool(item: torch.Tensor | torch.UntypedStorage, for_sending: bool = True) -> native.Lease | None:
+def pool(item: torch.Tensor | torch.UntypedStorage, owner: Owner | None) -> native.Lease | None:
     """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way."""
+    delegated, can_swap = owner is not None and owner.is_delegated(), storages.pointer_swap() is not None
     with addresses.gate:
         if isinstance(item, torch.Tensor):
             # Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another.
-            only_user = torch_compat.swap_data_pointers is None and placement.is_only_user(item)
-            result = _place(item.untyped_storage(), item, only_user)
+            can_move = can_swap or placement.can_repoint(item)
+            result = _place(item.untyped_storage(), item, can_move, delegated)
         else:
-            result = _place(item, None, False)
+            result = _place(item, None, can_swap, delegated)
         if not isinstance(result, Fallback):
             return result
-        if for_sending:  # before another thread can move it from under torch
+        if owner is not None:  # torch is about to export its address, so no other thread may move it from now on
             addresses.keep_in_place(item.untyped_storage() if isinstance(item, torch.Tensor) else item)
     _leave_to_torch(result)
     return None

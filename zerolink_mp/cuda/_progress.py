@@ -23,12 +23,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._errors import HandleError
-from .._memory import lib, native
-from .._memory.pool import Pool
-from .._memory.statistics import Fallback, count, count_fallback
+from .._base.errors import HandleError
+from .._base.extension import lib, native
+from .._codec import Owner
+from .._memory.fallbacks import Fallback, count_fallback, count_integrity_failure
+from .._memory.pool import MemoryPool
 from .._tensors import addresses
-from .._tensors.reduce import Envelope
 from . import _gpus, _reaper, _streams, _trials, vmm
 from ._streams import Stream
 
@@ -50,7 +50,7 @@ class _Board:
 
     def pointer(self, index: int, ordinal: int) -> int:
         if not self._pointers:
-            lib.zl_note_gpu_use(Pool(self.lease.pool).c)
+            lib.zl_note_gpu_use(MemoryPool(self.lease.pool).c)
             _trials.register(self.lease.address, self.lease.nbytes, ordinal)
             self._pointers[ordinal] = 0
             _boards[self.lease.address] = self
@@ -62,7 +62,7 @@ class _Board:
         return self.counters[index] & ~_ABANDONED >= number
 
     def has_lost_sender(self) -> bool:
-        pool = Pool(self.lease.pool)
+        pool = MemoryPool(self.lease.pool)
         lib.zl_sweep(pool.c, False)
         return not lib.zl_has_member(pool.c, self.pid)
 
@@ -95,7 +95,7 @@ _watcher: threading.Thread | None = None
 _unreported: list[str] = []
 
 
-def promise(envelope: Envelope, stream: Stream) -> bytes | None:
+def promise(owner: Owner, stream: Stream) -> bytes | None:
     """A handle that lets a receiver wait for what is queued on `stream`. None if the board has no counter left."""
     global _own, _exit_hook
     with addresses.gate:
@@ -111,7 +111,7 @@ def promise(envelope: Envelope, stream: Stream) -> bytes | None:
             return None
         _sent[stream] = index, number + 1
         _streams.call_on(stream, "cuStreamWriteValue64", _own.pointer(index, stream[0]), number + 1, 0)
-    return envelope.offer(_own.lease, _PROMISE.pack(index, number + 1, _own.pid))
+    return owner.keep(_own.lease, _PROMISE.pack(index, number + 1, _own.pid))
 
 
 def _keep_promises() -> None:
@@ -147,7 +147,7 @@ def _wait_on_host(board: _Board, index: int, number: int) -> None:
     while not board.has_reached(index, number):
         # Looked at in this order: a sender that ends well writes the counter first.
         if board.has_lost_sender() and not board.has_reached(index, number):
-            count(lib.ZL_INTEGRITY_FAILURES)
+            count_integrity_failure()
             raise HandleError("cannot receive: " + _LOST.format(board.pid))
         time.sleep(pause := min(2 * pause, 0.002))
 
@@ -174,7 +174,7 @@ def _review_waits() -> None:
     for board, index, _, weak in (broken := [waiting for waiting in unmet if waiting.board in lost]):
         if (storage := weak()) is not None:
             storage._zerolink_lost_sender = board.pid  # type: ignore[attr-defined]
-        count(lib.ZL_INTEGRITY_FAILURES)
+        count_integrity_failure()
         _unreported[:] = [_LOST.format(board.pid)]
         board.counters[index] |= _ABANDONED
     # Only now, so that a send on another thread finds either the wait or the mark.

@@ -16,8 +16,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .._locker import LockerError
-from .._memory import native, slabs
+from .._base import forks
+from .._base.extension import native
+from .._memory import slabs
+from .._memory.locker import LockerError
 from .._tensors import addresses
 from . import _driver, _streams, _torch
 from ._streams import Mark, Stream
@@ -179,6 +181,7 @@ def _stop() -> None:
             native.defer_releases(_bell, 0, _torch.DLPACK_DEVICE_TYPE)
 
 
+@forks.in_child
 def _after_fork() -> None:
     """The child has holds of its own on these blocks, and no GPU work."""
     global _bell
@@ -190,7 +193,3 @@ def _after_fork() -> None:
         # Freeing one of torch's buffers would call CUDA, which a forked child must not.
         outlive_interpreter([job.kept for job in _jobs if not isinstance(job.kept, native.Lease)])
         _jobs.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from .._memory import ENABLED, home, lib, native, slabs
-from .._memory.extension import ffi
-from .._memory.pool import Pool
-from .._tensors import addresses, torch_compat
+from .._base.extension import ffi, lib, native
+from .._compat import storages
+from .._memory import home, slabs
+from .._memory.pool import MemoryPool
+from .._tensors import addresses
 from . import _driver, _gpus, _mappings, _reaper, _streams, _torch, vmm
 
 _API_VERSION = 12000
@@ -70,7 +71,7 @@ def use_pool(device: torch.device | str | int = "cuda") -> Iterator[None]:
     Where there are no slabs on that GPU, allocations stay torch's own.
     """
     ordinal = _torch.ordinal_of(device)
-    if not ENABLED or (gpu := _gpus.usable(ordinal)) is None:
+    if (gpu := _gpus.usable(ordinal)) is None:
         yield
         return
     with addresses.gate:
@@ -97,13 +98,13 @@ def empty_cache() -> None:
         torch.cuda.empty_cache()
 
 
-def _segment_at(address: int) -> Any:
+def segment_at(address: int) -> Any:
     segment = ffi.new("zl_segment_t *")
     return segment if lib.zl_segment_at(address, segment) else None
 
 
 def _export(segment: Any, ordinal: int) -> _mappings.Mapped:
-    pool = Pool(int(ffi.cast("uintptr_t", segment.pool)))
+    pool = MemoryPool(int(ffi.cast("uintptr_t", segment.pool)))
     slab = native.slab_of(pool.address, segment.block)
     if (mapped := _mappings.find(slab.pool, slab.block)) is None:
         with vmm.Allocation(segment.handle, vmm.device(ordinal), segment.size_bytes).export() as descriptor:
@@ -116,7 +117,7 @@ def _export(segment: Any, ordinal: int) -> _mappings.Mapped:
 def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | None:
     """None if the storage is not in a segment. The caller has the gate."""
     global _sends_until_review
-    if (segment := _segment_at(storage.data_ptr())) is None:
+    if (segment := segment_at(storage.data_ptr())) is None:
         return None
     # Left to the reaper alone, a fast loop would make torch ask for ever more segments.
     if (_sends_until_review := _sends_until_review - 1) < 0:
@@ -129,20 +130,20 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
     native.locate(window, mapped.address, ordinal)
     window.streams.update(_torch.declared_streams(storage))
     watch = native.claim(window.name(b""), lib.ZL_DEVICE_DATA)
-    if torch_compat.swap_data_pointers is None:
+    if (swap := storages.pointer_swap()) is None:
         _lent[watch.pool, watch.block] = watch, storage
     else:
         # The address stays. The storage becomes one of ours, and the donor takes over torch's claim.
         donor = native.donor_for(storage, window)
         _lent[watch.pool, watch.block] = watch, donor
-        torch_compat.swap_data_pointers(storage, donor)
+        swap(storage, donor)
     return window
 
 
 def _end_loans() -> None:
     global _sends_until_review
     for key, (watch, _) in tuple(_lent.items()):
-        if lib.zl_revoke(Pool(watch.pool).c, watch.block):
+        if lib.zl_revoke(MemoryPool(watch.pool).c, watch.block):
             _lent.pop(key, None)
     _sends_until_review = len(_lent) // 2
 

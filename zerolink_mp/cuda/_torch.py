@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from .._memory import ENABLED, native
-from .._tensors import torch_compat
+from .._compat import tensors
+from .._tensors import devices, layouts
 from ._driver import CudaUnavailableError
 
 DLPACK_DEVICE_TYPE = 2
+
+current_stream = tensors.current_cuda_stream
 
 
 def require_cuda_build() -> None:
@@ -28,16 +30,9 @@ def initialise() -> None:
 
 
 def ordinal_of(device: torch.device | str | int) -> int:
-    parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if parsed.type != "cuda":
+    if (parsed := devices.parse(device)).type != "cuda":
         raise ValueError(f"{device!r} is not a CUDA device. Name one as 'cuda:0' or by its number.")
-    if parsed.index is not None:
-        return parsed.index
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-
-
-def current_stream(ordinal: int) -> int:
-    return torch_compat.current_cuda_stream(ordinal)
+    return devices.ordinal_of(parsed)
 
 
 def stream_getter() -> int:
@@ -55,11 +50,11 @@ def declared_streams(storage: torch.UntypedStorage) -> set[tuple[int, int]]:
 
 
 def _declare(tensor: torch.Tensor, stream: Any, even_if_unpooled: bool) -> None:
-    with torch_compat.without_overrides():
-        if not (tensor.is_cuda and torch_compat.has_storage(tensor)):
+    with tensors.without_overrides():
+        if not (tensor.is_cuda and layouts.has_storage(tensor)):
             return
         storage = tensor.untyped_storage()
-    if (lease := native.lease_of(storage)) is None and not even_if_unpooled:
+    if (lease := devices.of(storage).lease_of(storage)) is None and not even_if_unpooled:
         return
     if not hasattr(stream, "cuda_stream"):
         stream = torch.cuda.Stream(
@@ -81,10 +76,9 @@ def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
             f"record_stream() takes a CUDA tensor and stream, not those of {tensor.device} and {stream.device}. "
             "A pinned tensor needs no declaration: its memory waits for every stream."
         )
-    for part in torch_compat.parts(tensor):
-        part.record_stream(stream)
-        if ENABLED:
-            _declare(part, stream, even_if_unpooled=True)
+    for component in layouts.components(tensor):
+        component.record_stream(stream)
+        _declare(component, stream, even_if_unpooled=True)
 
 
 def forward_record_stream() -> None:

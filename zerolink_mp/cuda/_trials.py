@@ -5,7 +5,7 @@ import ctypes
 import mmap
 from collections.abc import Iterator
 
-from .._memory import memfd
+from .._base import memfd
 from . import _driver, _streams, vmm
 
 _PORTABLE_AND_MAPPED = 3

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self
 from uuid import UUID
 
+from .._base import forks
 from . import _driver
 from ._driver import CudaError, CudaUnavailableError, DriverError
 
@@ -366,6 +367,7 @@ def _resolve_for_size(given: Device | int, size_bytes: int) -> Device:
     return owner
 
 
+@forks.in_child
 def _close_inherited_descriptors() -> None:
     for descriptor in tuple(_open_descriptors):
         descriptor._closed = True
@@ -373,5 +375,3 @@ def _close_inherited_descriptors() -> None:
 
 
 _open_descriptors: set[Descriptor] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_descriptors)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._errors import HandleError
-from .._memory import ENABLED
-from .._sharing import empty
-from .._tensors import placement, torch_compat
-from .._tensors.rebuild import Layout
-from ._contents import buffer_over, bytes_of
+from .._base.errors import HandleError
+from .._sharing.tensors import empty
+from .._tensors import devices
+from .._tensors.layouts import Layout, bytes_of, checked_span, view
+from ._contents import buffer_over
 
 _ALIGNMENT_BYTES = 64
 
@@ -35,14 +34,14 @@ class Copy(NamedTuple):
     def land(self) -> list[torch.Tensor]:
         """New tensors, in this process's pool."""
         storages = [_land(piece) for piece in self.pieces]
-        return [torch_compat.view_on_device(storages[piece], *layout) for piece, layout in self.tensors]
+        return [view(storages[piece], *layout) for piece, layout in self.tensors]
 
 
 def copy_of(tensors: list[torch.Tensor]) -> Copy:
     """The pieces point at the memory of host tensors: the bytes are read when they are serialised or landed."""
     spans: dict[torch.UntypedStorage, tuple[int, int]] = {}
     for tensor in tensors:
-        start, end = placement.checked_span(tensor)
+        start, end = checked_span(tensor)
         low, high = spans.get(tensor.untyped_storage(), (start, end))
         spans[tensor.untyped_storage()] = min(low, start) // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES, max(high, end)
     index = {storage: at for at, storage in enumerate(spans)}
@@ -53,7 +52,7 @@ def copy_of(tensors: list[torch.Tensor]) -> Copy:
 
 
 def checksums(tensors: list[torch.Tensor]) -> list[int]:
-    return [zlib.crc32(_read(tensor.untyped_storage(), *placement.checked_span(tensor))) for tensor in tensors]
+    return [zlib.crc32(_read(tensor.untyped_storage(), *checked_span(tensor))) for tensor in tensors]
 
 
 def _read(storage: torch.UntypedStorage, start: int, end: int) -> memoryview:
@@ -79,9 +78,8 @@ def _gpu_for(uuid: str) -> torch.device:
 
 def _land(piece: Piece) -> torch.UntypedStorage:
     source = memoryview(piece.data).cast("B")
-    on_host = (empty if ENABLED and piece.gpu_uuid is None else torch.empty)(
-        len(source), dtype=torch.uint8, device="cpu"
-    )
+    in_pool = piece.gpu_uuid is None and devices.host.pools_tensors
+    on_host = (empty if in_pool else torch.empty)(len(source), dtype=torch.uint8, device="cpu")
     buffer_over(on_host)[:] = source
     if piece.gpu_uuid is None:
         return on_host.untyped_storage()

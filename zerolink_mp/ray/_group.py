@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from .._memory import settings
+from .._base import settings
 from .._memory.statistics import Stats
-from .._sharing import Device
+from .._tensors.devices import DeviceLike
 from . import _by_value, _cluster
 from ._broadcast import Broadcast, Held, held
 from ._contents import take_apart
@@ -34,7 +34,9 @@ class WorkerDiedError(RuntimeError):
 
 
 @dataclass(eq=False)
-class _Member:
+class _Remote:
+    """A worker, as the driver knows it."""
+
     index: int
     actor: Any
     node: str = ""
@@ -42,7 +44,7 @@ class _Member:
 
 
 class _Call(NamedTuple):
-    member: _Member
+    worker: _Remote
     position: int
     arguments: Shipment
     result_key: str
@@ -81,7 +83,7 @@ class WorkerGroup:
         self._limit = None if limit is None else settings.parse_limit(limit, "limit")
         self._verify = is_verifying() if verify is None else settings.parse_flag(verify, "verify")
         self._start_timeout_s = settings.parse_seconds_as_ns(start_timeout, "start_timeout") / 1e9
-        self._members: dict[int, _Member] = {}
+        self._workers: dict[int, _Remote] = {}
         self._broadcasts: set[str] = set()
         self._forgotten: deque[str] = deque()  # broadcasts whose handles have gone
         self._turn, self._closing = threading.RLock(), threading.Lock()
@@ -108,7 +110,7 @@ class WorkerGroup:
         with self._call():
             key, shipment = _new_key(), Shipment(take_apart(function), self._verify)
             try:
-                self._distribute(key, shipment, list(self._members.values()))
+                self._distribute(key, shipment, list(self._workers.values()))
                 return self._run_all(key, items)
             finally:
                 self._drop(key)
@@ -120,7 +122,7 @@ class WorkerGroup:
             contents = contents._replace(tensors=_by_value.copy_of(contents.tensors).land())
             key, snapshot = _new_key(), Held(contents.assemble(), Shipment(contents, self._verify))
             try:
-                self._distribute(key, snapshot.shipment, list(self._members.values()))
+                self._distribute(key, snapshot.shipment, list(self._workers.values()))
             except BaseException:
                 self._drop(key)
                 raise
@@ -131,12 +133,12 @@ class WorkerGroup:
             weakref.finalize(handle, self._forgotten.append, key)
             return handle
 
-    def stats(self, device: Device = "cpu") -> dict[str, dict[int, Stats]]:
+    def stats(self, device: DeviceLike = "cpu") -> dict[str, dict[int, Stats]]:
         """The figures of each worker's own pool, by Ray's node id and then by the worker's number."""
         with self._call():
             by_node: dict[str, dict[int, Stats]] = {}
-            for member, figures in self._ask(self._members.values(), "stats", device).items():
-                by_node.setdefault(member.node, {})[member.index] = figures
+            for worker, figures in self._ask(self._workers.values(), "stats", device).items():
+                by_node.setdefault(worker.node, {})[worker.index] = figures
             return {node: dict(sorted(workers.items())) for node, workers in by_node.items()}
 
     def shutdown(self) -> None:
@@ -145,8 +147,8 @@ class WorkerGroup:
             if self._closed:
                 return
             self._closed = True
-            for member in list(self._members.values()):
-                self._dismiss(member)
+            for worker in list(self._workers.values()):
+                self._dismiss(worker)
         with self._turn:  # A call on another thread fails now, and must have left Ray before Ray ends.
             while self._broadcasts:
                 del held[self._broadcasts.pop()]
@@ -162,9 +164,9 @@ class WorkerGroup:
                 self._broadcasts.remove(key := self._forgotten.popleft())
                 del held[key]
                 self._drop(key)
-            for member, answer in [(member, member.actor.ping.remote()) for member in list(self._members.values())]:
+            for worker, answer in [(worker, worker.actor.ping.remote()) for worker in list(self._workers.values())]:
                 with contextlib.suppress(WorkerDiedError):
-                    self._get(member, answer, "while it was idle")
+                    self._get(worker, answer, "while it was idle")
             self._fill_seats()
             yield
 
@@ -172,9 +174,9 @@ class WorkerGroup:
         if self._closed or not ray.is_initialized():
             raise RuntimeError("this WorkerGroup has been shut down, or Ray has. Make a new one.")
 
-    def _dismiss(self, member: _Member) -> None:
-        if self._members.pop(member.index, None) is not None and ray.is_initialized():
-            ray.kill(member.actor)
+    def _dismiss(self, worker: _Remote) -> None:
+        if self._workers.pop(worker.index, None) is not None and ray.is_initialized():
+            ray.kill(worker.actor)
 
     def _fill_seats(self) -> None:
         """Starts each missing worker, and gives it the broadcast objects."""
@@ -183,74 +185,74 @@ class WorkerGroup:
             with self._closing:
                 self._require_open()
                 for index, seat in enumerate(self._seats):
-                    if index not in self._members:
+                    if index not in self._workers:
                         actor = ray.remote(Worker).options(**seat.options)
-                        self._members[index] = member = _Member(index, actor.remote())
-                        new.append(member)
+                        self._workers[index] = worker = _Remote(index, actor.remote())
+                        new.append(worker)
             if new:
                 self._set_up(new)
                 for key in self._broadcasts:
                     self._distribute(key, held[key].shipment, new)
         except BaseException:
-            for member in new:
-                self._dismiss(member)
+            for worker in new:
+                self._dismiss(worker)
             raise
 
-    def _set_up(self, new: list[_Member]) -> None:
+    def _set_up(self, new: list[_Remote]) -> None:
         answers = [m.actor.set_up.remote(self._seats[m.index].gpu, self._limit, self._verify) for m in new]
         if late := ray.wait(answers, num_returns=len(answers), timeout=self._start_timeout_s)[1]:
             raise TimeoutError(
                 f"{len(late)} of {len(new)} workers did not start within {self._start_timeout_s:g} s. Ray has these "
                 f"resources free: {ray.available_resources()}. Free its GPUs, change devices=, or raise start_timeout."
             )
-        for member, answer in zip(new, answers, strict=True):
-            member.node, member.pid = self._get(member, answer, "while it started")
+        for worker, answer in zip(new, answers, strict=True):
+            worker.node, worker.pid = self._get(worker, answer, "while it started")
 
-    def _get(self, member: _Member, answer: Any, when: str) -> Any:
+    def _get(self, worker: _Remote, answer: Any, when: str) -> Any:
         try:
             return ray.get(answer)
         except RayActorError as error:
             if isinstance(error, RayTaskError):  # The user's function met another actor's death.
                 raise
             self._require_open()
-            self._dismiss(member)
-            where = f" (pid {member.pid} on node {member.node})" if member.pid else ""
+            self._dismiss(worker)
+            where = f" (pid {worker.pid} on node {worker.node})" if worker.pid else ""
             raise WorkerDiedError(
-                f"worker {member.index}{where} died {when}. It may have crashed, run out of memory or lost its node; "
+                f"worker {worker.index}{where} died {when}. It may have crashed, run out of memory or lost its node; "
                 "Ray's account is above. The group's next call replaces it, with the broadcast objects."
             ) from error
 
-    def _ask(self, members: Iterable[_Member], method: str, *arguments: object) -> dict[_Member, Any]:
-        answers = {member: getattr(member.actor, method).remote(*arguments) for member in list(members)}
-        return {member: self._get(member, answer, "before it could answer") for member, answer in answers.items()}
+    def _ask(self, workers: Iterable[_Remote], method: str, *arguments: object) -> dict[_Remote, Any]:
+        answers = {worker: getattr(worker.actor, method).remote(*arguments) for worker in list(workers)}
+        return {worker: self._get(worker, answer, "before it could answer") for worker, answer in answers.items()}
 
     def _drop(self, key: str) -> None:
-        for member in list(self._members.values()):
-            member.actor.drop.remote(key)
+        for worker in list(self._workers.values()):
+            worker.actor.drop.remote(key)
 
-    def _distribute(self, key: str, shipment: Shipment, members: list[_Member]) -> None:
+    def _distribute(self, key: str, shipment: Shipment, workers: list[_Remote]) -> None:
         """Sends a copy only to a worker that can reach neither the driver's memory nor a neighbour's."""
 
         def offer(parcel: Parcel, node: str) -> None:
-            for member, took in self._ask((m for m in members if m.node == node), "hold", key, parcel).items():
+            for worker, took in self._ask((m for m in workers if m.node == node), "hold", key, parcel).items():
                 if took:
-                    members.remove(member)
+                    workers.remove(worker)
 
         if not shipment.contents.tensors:
-            self._ask(members, "hold", key, shipment.by_value())
+            self._ask(workers, "hold", key, shipment.by_value())
             return
-        donors = [member for member in list(self._members.values()) if member not in members]
-        members, copy = list(members), None
-        if any(member.node == this_node() for member in members):
+        donors = [worker for worker in list(self._workers.values()) if worker not in workers]
+        workers, copy = list(workers), None
+        if any(worker.node == this_node() for worker in workers):
             offer(shipment.by_handle(), this_node())
-        while members:
+        while workers:
             if not donors:
                 copy = copy or ray.put(shipment.by_value())
-                donors = list({member.node: member for member in members}.values())
+                donors = list({worker.node: worker for worker in workers}.values())
                 self._ask(donors, "hold", key, copy)
-                members = [member for member in members if member not in donors]
+                workers = [worker for worker in workers if worker not in donors]
             donor = donors.pop()
-            if any(member.node == donor.node for member in members):
+            if any(worker.node == donor.node for worker in workers):
                 offer(self._ask([donor], "pass_on", key)[donor], donor.node)
 
     def _run_all(self, function_key: str, items: Iterator[tuple[int, tuple[Any, ...]]]) -> list[Any]:
@@ -258,37 +260,37 @@ class WorkerGroup:
         results: dict[int, Any] = {}
 
         def submit(call: _Call, parcel: Parcel) -> None:
-            running[call.member.actor.run.remote(function_key, parcel, call.result_key, this_node())] = call
+            running[call.worker.actor.run.remote(function_key, parcel, call.result_key, this_node())] = call
 
-        def give_work(member: _Member) -> None:
+        def give_work(worker: _Remote) -> None:
             if (item := next(items, None)) is not None:
-                call = _Call(member, item[0], Shipment(take_apart(item[1]), self._verify), _new_key())
-                submit(call, call.arguments.for_node(member.node))
+                call = _Call(worker, item[0], Shipment(take_apart(item[1]), self._verify), _new_key())
+                submit(call, call.arguments.for_node(worker.node))
 
         try:
-            for member in list(self._members.values()):
-                give_work(member)
+            for worker in list(self._workers.values()):
+                give_work(worker)
             while running:
                 (answer,), _ = ray.wait(list(running))
                 call = running[answer]
-                if (parcel := self._get(call.member, answer, f"while it ran item {call.position}")) is None:
+                if (parcel := self._get(call.worker, answer, f"while it ran item {call.position}")) is None:
                     submit(call, call.arguments.by_value())
                 else:
                     results[call.position] = self._open_result(call, parcel)
-                    give_work(call.member)
+                    give_work(call.worker)
                 del running[answer]
             self._require_open()
             return [results[position] for position in range(len(results))]
         finally:
             for call in running.values():
-                call.member.actor.drop.remote(call.result_key)
+                call.worker.actor.drop.remote(call.result_key)
             results.clear()  # or a traceback would hold their blocks
             running.clear()
 
     def _open_result(self, call: _Call, parcel: Parcel) -> Any:
         if (contents := parcel.open()) is None:
-            answer = call.member.actor.copy_result.remote(call.result_key)
-            contents = self._get(call.member, answer, f"before it handed over item {call.position}").open()
+            answer = call.worker.actor.copy_result.remote(call.result_key)
+            contents = self._get(call.worker, answer, f"before it handed over item {call.position}").open()
         if parcel.handles is not None:
-            call.member.actor.drop.remote(call.result_key)
+            call.worker.actor.drop.remote(call.result_key)
         return contents.assemble()

@@ -13,15 +13,17 @@ import threading
 import time
 from typing import NamedTuple
 
-from .._memory import home, lib
-from .._memory.pool import Pool
+from .._base import forks
+from .._base.extension import lib
+from .._memory import home
+from .._memory.pool import MemoryPool
 
 _MAX_KEPT = 32  # half of the pools that a process can be in
 _LOOK_INTERVAL_S = 0.5
 
 
 class _Neighbour(NamedTuple):
-    pool: Pool
+    pool: MemoryPool
     maker_pid: int
 
 
@@ -33,14 +35,14 @@ _watching = False
 def makers(addresses: set[int]) -> dict[int, int]:
     """For those pools whose maker is known, its pid by the pool's id. The caller holds a lease in each."""
     known = {pool_id: neighbour.maker_pid for pool_id, neighbour in _kept.copy().items()} | {home().id: os.getpid()}
-    return {pool_id: known[pool_id] for address in addresses if (pool_id := Pool(address).id) in known}
+    return {pool_id: known[pool_id] for address in addresses if (pool_id := MemoryPool(address).id) in known}
 
 
 def keep(addresses: set[int], maker_pids: dict[int, int]) -> None:
     """The caller holds a lease in each of the pools."""
     global _watching
     with _lock:
-        for pool in map(Pool, addresses - {home().address}):
+        for pool in map(MemoryPool, addresses - {home().address}):
             if pool.id not in maker_pids:
                 continue
             if _kept.pop(pool.id, None) is None:
@@ -77,10 +79,7 @@ def _watch() -> None:
         lib.zl_close_idle_pools()
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _lock, _watching
     _lock, _watching = threading.Lock(), False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -9,18 +9,16 @@ from typing import NamedTuple
 import ray
 import torch
 
-from .._errors import HandleError, IntegrityError, PoolExhaustedError
-from .._memory import ENABLED, home, lib, native
-from .._memory.log import logger
-from .._memory.statistics import Fallback, count, count_fallback
-from .._publishing.copies import on_host
-from .._sharing import empty, is_pooled, share
-from .._tensors import pickling, placement, torch_compat
-from .._tensors.rebuild import Layout
-from .._tensors.reduce import Envelope
+from .._base.errors import HandleError, IntegrityError, PoolExhaustedError
+from .._base.log import logger
+from .._codec import Message, standard
+from .._memory import home
+from .._memory.fallbacks import Fallback, count_fallback, count_integrity_failure
+from .._tensors import devices
+from .._tensors.layouts import Layout, view
 from ..cuda._driver import CudaError
 from . import _by_value, _neighbours
-from ._contents import Contents, Skeleton, bytes_of
+from ._contents import Contents, Skeleton
 
 # From this size on, malloc unmaps a buffer when it is freed, and that takes as long as copying it did.
 _SLOW_FREE_BYTES = 32 << 20
@@ -32,7 +30,7 @@ def this_node() -> str:
 
 
 def is_verifying() -> bool:
-    return ENABLED and bool(home().settings().verify)
+    return devices.host.has_pool and bool(home().settings().verify)
 
 
 class Handles(NamedTuple):
@@ -55,14 +53,13 @@ class Parcel(NamedTuple):
         """None if the receiver needs a parcel with a copy."""
         if self.copy is not None:
             tensors = self.copy.land()
-            if tensors and ENABLED:
+            if tensors:
                 count_fallback(Fallback.ray_carried)
         elif self.handles is None or (tensors := claim(self.handles)) is None:  # type: ignore[assignment]
             return None
         if self.checksums is not None and self.checksums != _by_value.checksums(tensors):
             del tensors  # or the traceback would hold the blocks
-            if ENABLED:
-                count(lib.ZL_INTEGRITY_FAILURES)
+            count_integrity_failure()
             raise IntegrityError(
                 "a tensor changed between its send and its receipt. It is the same memory for the sender and for every "
                 "receiver on its node, so none may write to it while another has yet to receive it. Write to a clone()."
@@ -72,7 +69,7 @@ class Parcel(NamedTuple):
 
 def claim(handles: Handles) -> list[torch.Tensor] | None:
     """None if this process cannot reach the memory: it is on another node, in another container or on a hidden GPU."""
-    if not ENABLED or handles.node != this_node():
+    if not devices.host.pools_tensors or handles.node != this_node():
         return None
     try:
         tensors: list[torch.Tensor] = pickle.loads(handles.pickled)
@@ -81,21 +78,9 @@ def claim(handles: Handles) -> list[torch.Tensor] | None:
             raise  # damage, such as a GPU that has read unfinished data, which a copy would only hide
         logger.debug("asking for a copy: %s", str(error))  # A log record that kept the error would keep its leases.
         return None
-    leases = (native.lease_of(tensor.untyped_storage()) for tensor in tensors)
+    leases = (devices.of(tensor).lease_of(tensor.untyped_storage()) for tensor in tensors)
     _neighbours.keep({lease.pool for lease in leases if lease is not None}, handles.maker_pids)
     return tensors
-
-
-class _Keeper(Envelope):
-    """Holds the blocks itself, so that they end with it or with its process, and not with their first reader."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.leases: list[native.Lease] = []
-
-    def offer(self, lease: native.Lease, extra: bytes) -> bytes:
-        self.leases.append(lease)
-        return lease.name(extra)
 
 
 class Shipment:
@@ -105,7 +90,7 @@ class Shipment:
         self.contents = contents
         self._verify = verify
         self._checksums: list[int] | None = None
-        self._keeper: _Keeper | None = None
+        self._message: Message | None = None  # keeps the blocks for as long as this object lives
         self._handles: Handles | None = None
 
     def _parcel(self) -> Parcel:
@@ -120,11 +105,10 @@ class Shipment:
     def by_handle(self) -> Parcel:
         if not self.contents.tensors:
             return self.by_value()
-        if self._handles is None and ENABLED and (pooled := _in_pool(self.contents.tensors)) is not None:
-            keeper = _Keeper()
-            pickled = bytes(pickling.dumps_in(keeper, pooled))
-            maker_pids = _neighbours.makers({lease.pool for lease in keeper.leases})
-            self._keeper, self._handles = keeper, Handles(this_node(), pickled, maker_pids)
+        if self._handles is None and (pooled := _in_pool(self.contents.tensors)) is not None:
+            pickled = bytes(standard.dumps(pooled, message := Message()))
+            maker_pids = _neighbours.makers({lease.pool for lease in message.leases})
+            self._message, self._handles = message, Handles(this_node(), pickled, maker_pids)
             # Later copies read the pool too: it has what the neighbours got, and no other thread can move it.
             self.contents = self.contents._replace(tensors=pooled)
         return self._parcel()._replace(handles=self._handles)
@@ -137,18 +121,16 @@ class Shipment:
 
 def _move(tensor: torch.Tensor) -> bool:
     """Under Ray a program may count on a NumPy view staying one, so an unresizable storage is never moved."""
-    if native.lease_of(tensor.untyped_storage()) is not None:
+    device, on_host = devices.of(tensor), tensor.is_cpu
+    if device.lease_of(tensor.untyped_storage()) is not None:
         return True
-    if tensor.is_cuda:
-        return is_pooled(share(tensor))
-    if not tensor.untyped_storage().resizable() or placement.is_aliased_elsewhere(tensor.untyped_storage()):
+    if on_host and not tensor.untyped_storage().resizable():
         return False
-    if tensor.untyped_storage().nbytes() < _SLOW_FREE_BYTES or torch_compat.swap_data_pointers is None:
-        return placement.pool_tensor(tensor) is not None
-    native.move(tensor.untyped_storage(), True)
-    # The old buffer goes once the message has left, so that the receiver does not wait for that.
-    threading.Timer(_FREE_DELAY_S, vars(tensor.untyped_storage()).pop, ["_zerolink_old_buffer", None]).start()
-    return True
+    slow_to_free = on_host and tensor.untyped_storage().nbytes() >= _SLOW_FREE_BYTES
+    if (moved := device.move_in(tensor, keep_old_buffer=slow_to_free) is not None) and slow_to_free:
+        # The old buffer goes once the message has left, so that the receiver does not wait for that.
+        threading.Timer(_FREE_DELAY_S, vars(tensor.untyped_storage()).pop, ["_zerolink_old_buffer", None]).start()
+    return moved
 
 
 def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -158,21 +140,10 @@ def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
     for tensor in tensors:
         if not _move(tensor):
             if (storage := tensor.untyped_storage()) not in copies:
-                if (copy := _pooled_copy(storage)) is None:
+                if (lease := devices.of(storage).copy_in(storage, "send a CUDA tensor")) is None:
                     return None
-                copies[storage] = copy
-            tensor = torch_compat.view_on_device(copies[storage], *Layout.of(tensor))
+                copies[storage] = devices.host.storage_over(lease)
+                count_fallback(Fallback.ray_copied)
+            tensor = view(copies[storage], *Layout.of(tensor))
         pooled.append(tensor.detach())
     return pooled
-
-
-def _pooled_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
-    """None on a GPU that has no pool."""
-    if storage.device.type == "cpu":
-        copy = native.storage_over(on_host(storage))
-    elif is_pooled(target := empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)):
-        copy = target.copy_(bytes_of(storage, 0, storage.nbytes())).untyped_storage()
-    else:
-        return None
-    count_fallback(Fallback.ray_copied)
-    return copy

@@ -20,7 +20,7 @@ from ray.experimental import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from .._errors import LeaseExpiredError
+from .._base.errors import LeaseExpiredError
 from ..cuda import _streams
 from . import _by_value
 from ._contents import take_apart

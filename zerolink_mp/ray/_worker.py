@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .._control import configure, stats
 from .._memory.statistics import Stats
-from .._sharing import Device
+from .._sharing.control import configure, stats
+from .._tensors.devices import DeviceLike
 from ._broadcast import Held, held
 from ._contents import take_apart
 from ._parcels import Parcel, Shipment, is_verifying, this_node
@@ -61,5 +61,5 @@ class Worker:
         self._results.pop(key, None)
         held.pop(key, None)
 
-    def stats(self, device: Device) -> Stats:
+    def stats(self, device: DeviceLike) -> Stats:
         return stats(device)

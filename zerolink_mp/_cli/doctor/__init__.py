@@ -10,6 +10,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..._tensors import devices
 from .. import terminal
 from . import gpu, host, trial
 from .trial import Finding, Status
@@ -19,6 +20,7 @@ SUMMARY = "Try each thing that zerolink_mp needs or uses on this machine, and sa
 _CHECKS = {
     "pool": host.pool,
     "torch": host.torch_version,
+    "torch-internals": host.torch_internals,
     "transfer": host.transfer,
     "recovery": host.recovery,
     "attach": host.attach,
@@ -30,6 +32,13 @@ _CHECKS = {
     "cuda-pinning": gpu.pinning,
 }
 _STYLES = {Status.OK: "green", Status.ABSENT: "dim", Status.FAILED: "bold red"}
+
+
+def _find_out(name: str, timeout_seconds: float) -> Finding:
+    in_pool = name in ("recovery", "attach", "memory", "huge-pages")
+    if (in_pool and not devices.host.pools_tensors) or (name == "torch-internals" and not devices.host.has_pool):
+        return Finding(Status.ABSENT, "Not tried: there is no pool for tensors.")
+    return trial.run(_CHECKS[name], timeout_seconds)
 
 
 def _check_name(text: str) -> str:
@@ -75,7 +84,7 @@ def _draw(findings: dict[str, Finding], faults: list[str]) -> Group:
 
 def run(arguments: argparse.Namespace) -> int:
     wanted = {*(arguments.checks or _CHECKS), *arguments.require}
-    findings = {name: trial.run(check, arguments.timeout) for name, check in _CHECKS.items() if name in wanted}
+    findings = {name: _find_out(name, arguments.timeout) for name in _CHECKS if name in wanted}
     faults = [
         name
         for name, finding in findings.items()

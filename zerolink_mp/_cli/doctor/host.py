@@ -10,23 +10,25 @@ from typing import Any
 
 import torch
 
-import zerolink_mp as mp
-
-from ... import _memory
+from ... import _memory, _wiring
+from ..._base.errors import PoolExhaustedError
+from ..._base.settings import flag_from_environment, format_size
+from ..._compat import probe
 from ..._memory import discovery, machine
-from ..._memory.pool import Pool
-from ..._memory.settings import flag_from_environment, format_size
+from ..._memory.pool import MemoryPool
+from ..._sharing.control import configure, empty_cache, stats
+from ..._sharing.tensors import empty, is_pooled, share
+from ..._tensors import devices
 from .trial import START_METHOD, Finding, Status
 
 _MIB = 1 << 20
 _OLDEST_TORCH = (2, 11)
 _LOW_HEADROOM_BYTES = 256 * _MIB
-_NO_POOL = Finding(Status.ABSENT, "Not tried: there is no pool.")
 _SANDBOX_REMEDY = "If this is a sandbox with a kernel of its own, use the default runtime or set ZEROLINK_DISABLE=1."
 
 
 def _context() -> Any:
-    return mp.get_context(START_METHOD)
+    return _wiring.get_context(START_METHOD)
 
 
 def _start(target: Callable[..., object], *arguments: object) -> Any:
@@ -36,7 +38,7 @@ def _start(target: Callable[..., object], *arguments: object) -> Any:
 
 
 def pool() -> Finding:
-    if _memory.ENABLED:
+    if devices.host.has_pool:
         space = format_size(_memory.home().figures().space_bytes)
         return Finding(Status.OK, f"The C extension loads, and maps a pool with {space} of address space.")
     if sys.platform != "linux":
@@ -47,7 +49,7 @@ def pool() -> Finding:
         )
     try:
         importlib.import_module("zerolink_mp._native")
-        Pool.create()
+        MemoryPool.create()
         cause = "/proc is not mounted"
     except ImportError as error:
         remedy = "Install the package with pip, on a Python that has the GIL."
@@ -62,17 +64,26 @@ def torch_version() -> Finding:
     version = f"torch {torch.__version__}"
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
         return Finding(Status.FAILED, f"{version} is too old.", "Install torch 2.11 or later.")
-    if not _memory.ENABLED:
+    if not devices.host.pools_tensors:
         return Finding(Status.OK, f"{version} is recent enough.")
     tensor = torch.zeros(16)
     view = tensor[4:]
-    mp.share(tensor).fill_(1)
+    share(tensor).fill_(1)
     if not view.eq(1).all():
         return Finding(Status.FAILED, f"With {version}, a view lost its storage in a move.", "Install another torch.")
-    if mp.is_pooled(view):
+    if is_pooled(view):
         return Finding(Status.OK, f"{version} moves a storage into the pool, and its views follow.")
     detail = f"{version} cannot move a storage that has views, so those go torch's own way."
     return Finding(Status.FALLBACK, detail, "Install torch 2.12 or later, or make such tensors with empty().")
+
+
+def torch_internals() -> Finding:
+    working, faults = probe.table()
+    detail = f"These private parts of torch work: {', '.join(working)}."
+    if not faults:
+        return Finding(Status.OK, detail)
+    losses = " ".join(f"The {name} cannot be used: {fault}" for name, fault in faults.items())
+    return Finding(Status.FALLBACK, f"{losses} {detail}", "Install another torch, or a newer zerolink_mp.")
 
 
 def _add_one(inbox: Any, replies: Any) -> None:
@@ -85,14 +96,14 @@ def _add_one(inbox: Any, replies: Any) -> None:
 
 def transfer() -> Finding:
     """The receiver starts before the tensor exists, so it can only have it from the queue."""
-    inbox, (replies, reply) = _context().Queue(), mp.Pipe(duplex=False)
+    inbox, (replies, reply) = _context().Queue(), _context().Pipe(duplex=False)
     tensor_items = 1 << 16
     receiver = _start(_add_one, inbox, reply)
     reply.close()
     try:
         tensor = torch.arange(tensor_items, dtype=torch.int32)
         # Torch's queue would share it on a thread of its own, and keep a failure to itself.
-        inbox.put(tensor if _memory.ENABLED else tensor.share_memory_())
+        inbox.put(tensor if devices.host.pools_tensors else tensor.share_memory_())
         if failure := replies.recv():
             return Finding(Status.FAILED, f"The receiver failed with {failure}", _SANDBOX_REMEDY)
     finally:
@@ -101,31 +112,29 @@ def transfer() -> Finding:
     if not torch.equal(tensor, torch.arange(1, tensor_items + 1, dtype=torch.int32)):
         return Finding(Status.FAILED, "The sender does not see what the receiver wrote.", _SANDBOX_REMEDY)
     detail = "A tensor reached a second process, and is the same memory in both"
-    if not mp.is_pooled(tensor):
+    if not is_pooled(tensor):
         return Finding(Status.FALLBACK, f"{detail}, but went torch's own way.", "See the pool check.")
     return Finding(Status.OK, f"{detail}.")
 
 
 def _hold(connection: Any) -> None:
-    connection.send((held := mp.empty(_MIB // 4, dtype=torch.uint8)).nbytes)
+    connection.send((held := empty(_MIB // 4, dtype=torch.uint8)).nbytes)
     connection.recv()
     del held
 
 
 def recovery() -> Finding:
-    if not _memory.ENABLED:
-        return _NO_POOL
-    ours, theirs = mp.Pipe()
+    ours, theirs = _context().Pipe()
     holder = _start(_hold, theirs)
     theirs.close()
     try:
-        held_bytes, while_alive = ours.recv(), mp.stats().live_bytes
+        held_bytes, while_alive = ours.recv(), stats().live_bytes
     finally:
         holder.kill()
         holder.join()
     if while_alive < held_bytes:
         return Finding(Status.FAILED, "A living process was taken for dead, and lost its memory.", _SANDBOX_REMEDY)
-    if mp.stats().live_bytes:
+    if stats().live_bytes:
         return Finding(Status.FAILED, "The memory of a killed process did not come back.", _SANDBOX_REMEDY)
     return Finding(Status.OK, "The memory of a killed process came back.")
 
@@ -138,9 +147,7 @@ def _join(pool_id: int, path: str, reply: Any) -> None:
 
 
 def attach() -> Finding:
-    if not _memory.ENABLED:
-        return _NO_POOL
-    home, (replies, reply) = _memory.home(), mp.Pipe(duplex=False)
+    home, (replies, reply) = _memory.home(), _context().Pipe(duplex=False)
     stranger = _start(_join, home.id, f"/proc/{os.getpid()}/fd/{home.descriptor()}", reply)
     reply.close()
     refusal = replies.recv()
@@ -161,9 +168,7 @@ def _file_bytes() -> int:
 
 
 def memory() -> Finding:
-    if not _memory.ENABLED:
-        return _NO_POOL
-    limit, capacity, (room, whose) = mp.stats().limit_bytes, machine.capacity_bytes(), machine.headroom()
+    limit, capacity, (room, whose) = stats().limit_bytes, machine.capacity_bytes(), machine.headroom()
     cgroup = f"a cgroup limit of {format_size(capacity)}" if capacity < machine.physical_bytes() else "no cgroup limit"
     state = (
         f"There is {format_size(machine.physical_bytes())} of RAM and {cgroup}; {whose} has {format_size(room)} left. "
@@ -171,12 +176,12 @@ def memory() -> Finding:
     )
     nbytes = min(4 * _MIB, limit // 2)  # little, since the container may be near its limit
     try:
-        tensor = mp.empty(nbytes, dtype=torch.uint8).fill_(1)
-    except mp.PoolExhaustedError:
+        tensor = empty(nbytes, dtype=torch.uint8).fill_(1)
+    except PoolExhaustedError:
         return Finding(Status.FAILED, f"Cannot allocate {format_size(nbytes)}. {state}", "Give the job more memory.")
     filled_bytes = _file_bytes()
     del tensor
-    mp.empty_cache()
+    empty_cache()
     if filled_bytes - _file_bytes() < nbytes:
         return Finding(Status.WARNING, f"The kernel does not take freed pages back. {state}", _SANDBOX_REMEDY)
     if limit > capacity:
@@ -202,12 +207,10 @@ def _huge_bytes_at(address: int) -> int:
 
 
 def huge_pages() -> Finding:
-    if not _memory.ENABLED:
-        return _NO_POOL
-    mp.configure(limit=64 * _MIB)
+    configure(limit=64 * _MIB)
     try:
-        tensor = mp.empty(4 * _MIB, dtype=torch.uint8).fill_(1)
-    except mp.PoolExhaustedError:
+        tensor = empty(4 * _MIB, dtype=torch.uint8).fill_(1)
+    except PoolExhaustedError:
         return Finding(Status.ABSENT, "Not tried: there is no memory to spare.")
     if _huge_bytes_at(tensor.data_ptr()):
         return Finding(Status.OK, "The kernel backs the pool with huge pages.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _memory
+from ..._tensors import devices
 
 START_METHOD = "fork" if hasattr(os, "fork") else "spawn"
 """A fork saves each check the import of torch."""
@@ -48,7 +49,7 @@ def _try(check: Check, answer: Connection, timeout_seconds: float) -> None:
         signal.alarm(math.ceil(timeout_seconds) + 1)
     try:
         torch.set_num_threads(1)
-        if _memory.ENABLED:
+        if devices.host.has_pool:
             _memory.start_new_family()
         answer.send(check())
     except Exception as error:

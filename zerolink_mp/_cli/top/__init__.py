@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..._memory.extension import LOADED
+from ..._base.extension import native
 from .. import terminal
 from . import document, sampling, view
 
@@ -40,7 +40,7 @@ def _reports(interval_seconds: float, pid: int | None) -> Iterator[document.Docu
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not LOADED:
+    if native is None:
         print(
             "top: cannot read pools without zerolink_mp's C extension, which needs Linux. "
             "If ZEROLINK_DISABLE is set, unset it for this command.",

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._errors import HandleError
-from ..._memory import census, discovery, lib
-from ..._memory.pool import Pool
+from ..._base.errors import HandleError
+from ..._base.extension import lib
+from ..._memory import census, discovery
+from ..._memory.pool import MemoryPool
 
 _COMMAND_BYTES = 1024
 
@@ -51,7 +52,7 @@ def _take_census(pool_id: int, paths: list[str]) -> census.Census | None:
     """None if the pool has ended."""
     for path in paths:
         if (fd := discovery.open_at(path, pool_id)) is not None:
-            pool = Pool.open(fd)
+            pool = MemoryPool.open(fd)
             try:
                 return census.take(pool)
             finally:

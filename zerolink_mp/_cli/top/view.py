@@ -13,7 +13,7 @@ from rich.rule import Rule
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..._memory.settings import format_size
+from ..._base.settings import format_size
 from ..terminal import printable
 from .document import Document
 

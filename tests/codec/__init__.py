@@ -1,0 +1,1 @@
+"""Tests of zerolink_mp._codec."""

@@ -1,1 +1,0 @@
-"""What zerolink_mp promises on the host, beyond what torch.multiprocessing does."""

@@ -1,1 +1,0 @@
-"""Metrics, the profiler, top, doctor and the log."""

@@ -1,0 +1,26 @@
+"""Loads the compiled extension. Off Linux, with ZEROLINK_DISABLE, or if it will not load, all three names are None."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from .log import warn_once
+from .settings import flag_from_environment
+
+__all__ = ["ffi", "lib", "native"]
+
+if TYPE_CHECKING:
+    from .. import _native as native
+    from .._native import ffi, lib
+else:
+    native = ffi = lib = None
+    if sys.platform == "linux" and not flag_from_environment("ZEROLINK_DISABLE"):
+        try:
+            import zerolink_mp._native as native
+        except ImportError as error:
+            warn_once(
+                f"cannot load its C extension ({error}), so it behaves as torch.multiprocessing",
+                "install the package with pip, on a Python that has the GIL.",
+            )
+        else:
+            ffi, lib = native.ffi, native.lib
+            lib.zl_python_install(id(native))

@@ -1,0 +1,24 @@
+"""Turning an object into bytes and back, without copying the memory that it shares.
+
+`encode` pickles an object for an `Owner`, which says what becomes of that memory. Each type that has such memory is a
+kind, and takes one call of `register`. `standard` applies the same kinds to the standard library's channels.
+"""
+
+from .blocks import Block
+from .encoding import Decoder, Encoder, encode, survey
+from .kinds import register
+from .owners import Aside, ByValue, Message, Owner, Scope
+
+__all__ = [
+    "Aside",
+    "Block",
+    "ByValue",
+    "Decoder",
+    "Encoder",
+    "Message",
+    "Owner",
+    "Scope",
+    "encode",
+    "register",
+    "survey",
+]

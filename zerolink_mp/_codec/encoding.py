@@ -1,0 +1,84 @@
+"""The pickler and the unpickler for bytes that stay among our own processes."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from .._base import tracing
+from .kinds import by_way, forking_table, senders
+from .owners import Aside, Owner, placeholder
+
+
+class _Chunks(list[Any]):
+    """A file that copies nothing. Protocol 5 writes a large buffer as it is, so only this list's reader copies it."""
+
+    write = list.append
+
+
+class Encoder(pickle.Pickler):
+    owner: Any
+
+    def reducer_override(self, obj: Any) -> Any:
+        owner, cls = self.owner, type(obj)
+        if (entry := forking_table.get(cls)) is not None and owner.way == "send":
+            return entry(obj) if (send := senders.get(entry)) is None else send(owner, obj)
+        reducers = by_way[owner.way]
+        for base in cls.__mro__:
+            if base in reducers:
+                return reducers[base](owner, obj)
+        return NotImplemented
+
+
+def encode(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> list[Any]:
+    """A pickle of `obj`, as a list of buffers that are yet to be joined. After a failure the owner keeps nothing."""
+    chunks = _Chunks()
+    encoder = encoder_type(chunks, 5)
+    encoder.owner = owner
+    try:
+        encoder.dump(obj)
+    except BaseException:
+        owner.discard()
+        raise
+    return chunks
+
+
+class Decoder(pickle.Unpickler):
+    """Loads what was encoded for an `Aside`, given what now stands for each of its items.
+
+    What was encoded for any other owner needs no more than ``pickle.loads``.
+    """
+
+    def __init__(self, data: bytes, items: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._items = items
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._items.__getitem__ if found is placeholder else found
+
+
+class _Survey(Aside):
+    def __init__(self, wanted: type) -> None:
+        super().__init__()
+        self.wanted = wanted
+
+
+class _Surveyor(Encoder):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, self.owner.wanted):
+            return self.owner.set_aside(obj)
+        # A reducer in that table must not run: it may have an effect, such as handing out a descriptor.
+        return (tuple, ()) if type(obj) in forking_table else NotImplemented
+
+
+def survey(obj: object, cls: type) -> list[Any] | None:
+    """The objects of `cls` that sending `obj` would meet, or None if it cannot be pickled. Nothing is sent."""
+    try:
+        encode(obj, found := _Survey(cls), _Surveyor)
+    except Exception:
+        return None
+    return found.items
+
+
+tracing.add(Encoder, "dump", "pickle", lambda encoder, obj: encoder.owner.way == "send")

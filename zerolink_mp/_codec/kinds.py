@@ -1,0 +1,64 @@
+"""The table of kinds: the types that the codec does not leave to ordinary pickling."""
+
+import functools
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from .owners import Owner
+
+Reducer = Callable[[Any, Any], Any]
+"""Takes the owner and an object, and returns what ``__reduce__`` would."""
+
+forking_table: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+"""What the standard library's channels use. It has the last word on sending, so a user's own entry wins over ours."""
+entries: dict[type, Callable[[Any], Any]] = {}
+"""Our entries for that table. They run only under a pickler that borrows the table, and their owner is the outbox."""
+senders: dict[object, Reducer] = {}
+"""The `send` reducer that each known entry of that table stands for."""
+by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
+
+_in_forking_table = False
+
+
+def register(
+    cls: type,
+    *,
+    send: Reducer | None = None,
+    in_place_of: object = None,
+    send_on_queue: Reducer | None = None,
+    split: Reducer | None = None,
+    store: Reducer | None = None,
+) -> None:
+    """Makes `cls` a kind. Where a reducer is left out, its objects are pickled as usual.
+
+    The last three reducers also get the subclasses of `cls`, and may return NotImplemented for ordinary pickling.
+
+    Args:
+        send: For any channel. It calls ``owner.keep`` on each block that the receiver is to share.
+        in_place_of: Another library's entry for ForkingPickler. Wherever that is found, `send` is used instead.
+        send_on_queue: As `send`, but only for our own queues, whose receiver is sure to have this package.
+        split: For `publish` and Ray. It calls ``owner.set_aside`` on whatever has memory.
+        store: For a SharedList. It puts the memory's bytes into the pickle.
+    """
+    if send is not None:
+        entries[cls] = functools.wraps(send)(lambda obj: send(Owner(), obj))
+        senders.update({entry: send for entry in (entries[cls], in_place_of) if entry})
+        if _in_forking_table:
+            forking_table[cls] = entries[cls]
+    for way, reducer in {"send": send_on_queue, "split": split, "store": store}.items():
+        if reducer is not None:
+            by_way[way][cls] = reducer
+
+
+def enter_forking_table() -> None:
+    """From now on ForkingPickler uses the kinds, those that are registered later too."""
+    global _in_forking_table
+    _in_forking_table = True
+    forking_table.update(entries)
+
+
+def restore_forking_table() -> None:
+    """Puts our entries back over those of another library, if they were there before."""
+    if _in_forking_table:
+        forking_table.update(entries)

@@ -1,0 +1,107 @@
+"""Who keeps the blocks of an object between its encoding and its decoding. That decides how long they last unread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .._base.calls import Reduced
+from .._base.extension import native
+from .._memory import arguments
+
+
+class Owner:
+    """The sender's outbox, which lasts for the grace time after the sender has ended. It serves any channel."""
+
+    way = "send"
+    """Which of a kind's reducers is used. See `register`."""
+    scope: native.Lease | None = None
+    substitute: Callable[[Any], Any] | None = None
+    """If set, a kind sends what this returns in place of each of its objects."""
+
+    def __init__(self) -> None:
+        self.handles: list[bytes] = []
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
+        """Keeps the block for the receiver, and returns the handle that claims it, with `extra` at its end."""
+        self.handles.append(handle := lease.offer(extra, self.scope))
+        return handle
+
+    def discard(self) -> None:
+        """Lets go of the blocks, for bytes that nobody will decode."""
+        while self.handles:
+            native.retire(self.handles.pop())
+
+    def is_delegated(self) -> bool:
+        """Whether this thread encodes for another one, whose GPU stream it then cannot know.
+
+        The standard queue and process pool do that and do not say so, so the only clue is what the thread runs.
+        """
+        target = getattr(threading.current_thread(), "_target", None)
+        return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks")
+
+
+class Scope(Owner):
+    """A scope block. Its tickets end when the last process lets go of it."""
+
+    def __init__(self, scope: native.Lease | None, delegated: bool = False) -> None:
+        self.handles, self.scope, self._delegated = [], scope, delegated
+
+    def is_delegated(self) -> bool:
+        return self._delegated
+
+
+class StartingProcess(Scope):
+    """A child that has yet to read its arguments. The tickets are in the outbox, and end when the child does."""
+
+    def __init__(self, popen: object) -> None:
+        super().__init__(None)
+        self._popen = popen
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
+        if not self.handles:
+            arguments.end_with_process(self._popen, self.handles)
+        return super().keep(lease, extra)
+
+
+class Message(Scope):
+    """The message itself. Whoever has it must keep `leases` until it has been decoded, so its handles need no tickets.
+
+    A message that is to lie in `pool` can keep only blocks of that pool. Any others go to the outbox.
+    """
+
+    def __init__(self, pool: int | None = None) -> None:
+        super().__init__(None)
+        self._pool = pool
+        self.leases: list[native.Lease] = []
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
+        if self._pool not in (None, lease.pool):
+            return super().keep(lease, extra)
+        self.leases.append(lease)
+        return lease.name(extra)
+
+
+def placeholder(index: int) -> Any:
+    raise RuntimeError("these bytes lack the objects that were set aside. Only a Decoder that has them can load them.")
+
+
+class Aside(Owner):
+    """The caller. What has memory is left out of the bytes and collected in `items`, to travel some other way."""
+
+    way = "split"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.items: list[Any] = []
+
+    def set_aside(self, item: Any) -> Reduced:
+        self.items.append(item)
+        return placeholder, (len(self.items) - 1,)
+
+
+class ByValue(Owner):
+    """Nobody. The bytes are complete in themselves, and can be stored."""
+
+    way = "store"

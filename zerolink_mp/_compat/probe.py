@@ -1,0 +1,49 @@
+"""Trying a private part of torch before relying on it.
+
+A part is a function that fetches something private, tries it on scratch data and returns it. If that raises, the part
+is None from then on, and its callers do without. It is tried when first needed, which keeps the import quick.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._base.log import warn_once
+
+T = TypeVar("T")
+
+_parts: dict[str, Callable[[], object]] = {}
+_faults: dict[str, str] = {}
+
+
+def part(loss: str) -> Callable[[Callable[[], T]], Callable[[], T | None]]:
+    """`loss` says what happens without the part. A trial returns None if this torch is not meant to have it."""
+
+    def decorate(trial: Callable[[], T]) -> Callable[[], T | None]:
+        name = trial.__name__.replace("_", " ")
+
+        @functools.cache
+        def tried() -> T | None:
+            try:
+                return trial()
+            except Exception as error:
+                _faults[name] = f"{type(error).__name__}: {error}".rstrip(".") + f". So {loss}."
+            warn_once(
+                f"cannot use this torch's {name}", f"{_faults[name]} Install another torch or a newer zerolink_mp."
+            )
+            return None
+
+        _parts[name] = tried
+        return tried
+
+    return decorate
+
+
+def expect(condition: object, claim: str) -> None:
+    if not condition:
+        raise AssertionError(f"it is no longer true that {claim}")
+
+
+def table() -> tuple[list[str], dict[str, str]]:
+    """Tries every part. Returns the names of those that work, and what is wrong with each that should and does not."""
+    return [name for name, tried in _parts.items() if tried() is not None], _faults

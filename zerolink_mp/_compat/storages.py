@@ -1,0 +1,100 @@
+"""Torch's private parts that concern storages."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from .._base.extension import native
+from .probe import expect, part
+
+_NO_POOLED_TENSORS = "all tensors go torch's own way"
+
+
+def _scratch() -> Any:
+    return torch.UntypedStorage(1, device="cpu")
+
+
+@part(_NO_POOLED_TENSORS)
+def dlpack_table() -> object:
+    """The C functions through which we read a tensor's layout, and make a tensor over a block."""
+    capsule = torch.Tensor.__dlpack_c_exchange_api__
+    tensor, address = native.try_dlpack(capsule)
+    expect(tensor.data_ptr() == address, "an imported tensor lies over the memory that it was given")
+    return capsule
+
+
+@part(_NO_POOLED_TENSORS)
+def storage_identity() -> dict[str, Any]:
+    """The base classes whose methods the C code calls, and the weak references by which it recognises a storage."""
+    base: Any = torch._C.StorageBase
+    from_weak, free_weak = torch.UntypedStorage._new_with_weak_ptr, torch.UntypedStorage._free_weak_ref
+    weak = base._weak_ref(storage := _scratch())
+    expect(weak == base._cdata.__get__(storage) and from_weak(weak) is storage, "a weak reference finds its storage")
+    del storage
+    expect(from_weak(weak) is None, "a weak reference lets its storage end")
+    free_weak(weak)
+    return {"tensor_base": torch._C.TensorBase, "storage_base": base, "from_weak": from_weak, "free_weak": free_weak}
+
+
+@part("a first send is slower, and may keep a storage's old buffer or, on torch 2.11, go torch's own way")
+def use_counts() -> Any:
+    tensor: Any = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+    count, unused = torch._C._storage_Use_Count, _scratch()
+    counts = count(unused._cdata), count(tensor.untyped_storage()._cdata), tensor._use_count()
+    expect(counts == (1, 2, 1), "a storage counts its Python object and each of its tensors")
+    return count
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage, or a huge number if that cannot be known. A NumPy view keeps one of its own."""
+    return sys.maxsize if (count := use_counts()) is None else int(count(storage._cdata)) - 1
+
+
+@part("a storage that has views goes torch's own way")
+def pointer_swap() -> Any:
+    """Exchanges the memory of two storages. It came with torch 2.12."""
+    if torch.__version__.startswith("2.11."):
+        return None
+    swap, first, second = torch.UntypedStorage._swap_data_ptr_, _scratch(), _scratch()  # type: ignore[attr-defined]
+    addresses = first.data_ptr(), second.data_ptr()
+    swap(first, second)
+    expect((second.data_ptr(), first.data_ptr()) == addresses, "two storages exchange their memory")
+    return swap
+
+
+@part("a storage that maps a file privately goes torch's own way")
+def shared_descriptor() -> Any:
+    return torch._C.StorageBase._get_shared_fd  # type: ignore[attr-defined]
+
+
+def in_torch_shared_memory(storage: torch.UntypedStorage) -> bool:
+    """Torch's own ``is_shared`` cannot tell: it is true of every storage that torch has mapped from a file."""
+    if not torch._C.StorageBase.is_shared(storage):  # type: ignore[attr-defined]
+        return False
+    try:
+        return (descriptor := shared_descriptor()) is None or bool(descriptor(storage) >= 0)
+    except RuntimeError:  # torch_shm_manager keeps this one, and it has no descriptor
+        return True
+
+
+def _method(name: str, *arguments: object, **keywords: object) -> str:
+    """For a method that we wrap, and cannot call on trial because it makes a file or starts CUDA."""
+    inspect.signature(getattr(torch.UntypedStorage, name), follow_wrapped=False).bind(*arguments, **keywords)
+    return name
+
+
+@part("nothing stops a library from moving a shared storage out of the pool")
+def moves_to_shared_memory() -> tuple[str, ...]:
+    return _method("_share_fd_cpu_", None), _method("_share_filename_cpu_", None)
+
+
+@part("a DataLoader's workers copy each batch once more")
+def shared_allocation() -> str:
+    return _method("_new_shared", 1, device="cpu")
+
+
+@part("CUDA tensors from torch's allocator go torch's own way")
+def cuda_export() -> str | None:
+    return _method("_share_cuda_", None) if torch.backends.cuda.is_built() else None

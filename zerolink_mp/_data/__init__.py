@@ -1,0 +1,1 @@
+"""What a DataLoader uses: the worker hook, the route of its batches, and SharedList."""

@@ -1,0 +1,79 @@
+"""Counting what did not take the usual path, and logging each cause once in a job.
+
+The C code cannot log, so it only counts in the pool. Python's slow paths look at the counts and log for it.
+"""
+
+import enum
+import logging
+
+from .._base.extension import lib, native
+from .._base.log import logger
+from . import family
+from .pool import MemoryPool
+
+
+class Fallback(enum.Enum):
+    """Why something did not take the usual path. The order is part of the shared layout: add at the end."""
+
+    fork_without_membership = "a forked child could not join the pool, so what it inherited stays until the job ends"
+    device = "a tensor on a device that the pool does not serve went torch's own way"
+    torch_shared = "a storage that was in torch's own shared memory went torch's own way"
+    file_backed = "a storage that maps a file was sent by the file's path"
+    unmovable = "a storage with several users went torch's own way, because moving it needs torch 2.12"
+    attribute_dropped = "an attribute of a tensor could not be pickled, and was left behind as torch leaves it"
+    cuda_unavailable = "a CUDA tensor went torch's own way, because this process cannot use slabs on its GPU"
+    cuda_address_kept = "a CUDA storage went torch's own way, because a graph or another owner may know its address"
+    cuda_no_room = "a CUDA storage went torch's own way, because its copy would not fit"
+    cuda_host_wait = "the host waited for a CUDA tensor, because its stream could not be made to"
+    cuda_not_pinned = "a pinned slab could not be pinned in this process, so torch copies its tensors"
+    cuda_through_host = "a tensor moved between GPUs through pinned memory, because they have no peer access"
+    cuda_being_written = "a CUDA storage went torch's own way, because another thread kept writing to it"
+    ray_carried = "tensors came through Ray's object store, because their sender's pool was out of reach"
+    ray_copied = "a storage that could not be moved was copied into the pool for Ray"
+
+
+COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}
+"""Where each reason is counted, from ``ZL_FALLBACKS`` on."""
+
+
+def count_fallback(reason: Fallback) -> None:
+    if family.exists():
+        native.count(lib.ZL_FALLBACKS + COUNTER_OFFSETS[reason], 1)
+        _log_fallback(family.home(), reason)
+
+
+def count_integrity_failure() -> None:
+    if family.exists():
+        native.count(lib.ZL_INTEGRITY_FAILURES, 1)
+
+
+def _log_once(pool: MemoryPool, counter: int, level: int, message: str) -> None:
+    """Logs if the counter is above 0 and no process has logged it. A process whose log nobody sees does not count."""
+    heard = logger.isEnabledFor(level) and (level >= logging.WARNING or logger.hasHandlers())
+    if heard and lib.zl_first_to_log(pool.c, counter):
+        logger.log(level, message)
+
+
+def _log_fallback(pool: MemoryPool, reason: Fallback) -> None:
+    # This one reason leaks memory. The others cost only speed.
+    level = logging.WARNING if reason is Fallback.fork_without_membership else logging.INFO
+    message = f"{reason.value} (counted in stats() as {reason.name})"
+    _log_once(pool, lib.ZL_FALLBACKS + COUNTER_OFFSETS[reason], level, message)
+
+
+def log_fork() -> None:
+    """Looks at one counter only: right after a fork, each page that the parent touches must be copied."""
+    if (pool := family.home_so_far()) is not None:
+        _log_fallback(pool, Fallback.fork_without_membership)
+
+
+def log_causes() -> None:
+    """Logs what was counted in C, or in a process with no logging set up."""
+    if (pool := family.home_so_far()) is not None:
+        # These two are no warnings: workers often end while they hold tensors, and Pool.terminate() kills them.
+        recovered = "recovered the leases of a process that ended while it held tensors (counted as leases_recovered)"
+        repaired = "repaired the pool after a process died in the middle of a change, which was undone"
+        _log_once(pool, lib.ZL_LEASES_RECOVERED, logging.INFO, recovered)
+        _log_once(pool, lib.ZL_REPAIRS, logging.INFO, f"{repaired} (counted as repairs)")
+        for reason in Fallback:
+            _log_fallback(pool, reason)

@@ -1,0 +1,1 @@
+"""The public calls that put things in the pool, and those that control it."""

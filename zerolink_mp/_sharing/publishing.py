@@ -1,0 +1,125 @@
+"""The public calls that share an object by name."""
+
+from __future__ import annotations
+
+import errno
+import numbers
+import time
+from typing import Any, Self
+
+from .._memory import names
+from .._memory.name_files import Record
+from .._tensors import devices
+from . import snapshot
+
+_POLL_SECONDS = 0.02
+_MOST_LISTED = 100
+
+
+class UnknownNameError(KeyError):
+    def __str__(self) -> str:
+        """KeyError would quote the message."""
+        return str(self.args[0])
+
+
+class Publication:
+    """What `publish` returns. Dropping it changes nothing; closing it, or leaving its ``with``, withdraws the name."""
+
+    __module__ = "zerolink_mp"
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    def close(self) -> None:
+        """Withdraws this version, if the name still stands for it. Readers keep what they have attached.
+
+        It has effect only in the process that published.
+        """
+        names.unbind(self._record)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Publication {self.name!r}>"
+
+
+def _check(call: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{call}() takes a name first, as a str, not {type(name).__name__}")
+    if not devices.host.has_pool:
+        raise RuntimeError(
+            f"{call}() needs the pool, which is off in this process. Run on Linux with the compiled extension and "
+            "without ZEROLINK_DISABLE, or pass the object through torch.save() and torch.load(mmap=True)."
+        )
+
+
+def publish(name: str, obj: object) -> Publication:
+    """Puts a snapshot of `obj` in the pool, where any program of this user can `attach` it by `name`.
+
+    `obj` is a module, a state dict, or anything else that ``torch.save`` takes. Each storage is copied once, on its own
+    device, and `obj` is left as it was. The name stands until it is published again by any process, which replaces it
+    atomically, until the returned handle is closed, or until this process ends.
+    """
+    _check("publish", name)
+    try:
+        return Publication(names.bind(name, snapshot.take(obj)))
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            error.errno,
+            f"cannot publish {name!r}: too many open files, and each name takes one. "
+            "Close publications, put more under one name, or raise ulimit -n.",
+        ) from error
+
+
+def attach(name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
+    """The object that is published as `name`, with its tensors over the published memory.
+
+    The tensors stay valid, and stay that version, whatever becomes of the name or the publisher.
+
+    Args:
+        name: As given to `publish`.
+        timeout: How many seconds to wait for the name. None does not wait, and ``math.inf`` waits for good.
+        writable: Whether writes to host tensors reach the other readers. By default they stay in this copy of the
+            object. A write to a GPU tensor always reaches the others.
+
+    Raises:
+        KeyError: Nothing is published under that name. The message lists the names that are.
+    """
+    _check("attach", name)
+    if timeout is not None and not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}")
+    if timeout is not None and not float(timeout) >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}. To wait for good, pass math.inf.")
+    if not isinstance(writable, bool):
+        raise TypeError(f"writable must be True or False, not {writable!r}")
+
+    deadline = (started := time.monotonic()) + (timeout or 0)
+    while (found := names.look_up(name)) is None:
+        if (now := time.monotonic()) >= deadline:
+            raise _unknown(name, timeout)
+        # A search takes longer the more files are open, so keep it to a fifth of the time.
+        time.sleep(min(max(_POLL_SECONDS, 4 * (now - started)), deadline - now))
+        started = time.monotonic()
+    return snapshot.load(found, writable)
+
+
+def _unknown(name: str, timeout: float | None) -> UnknownNameError:
+    known = names.known()
+    listed = ", ".join(map(repr, known[:_MOST_LISTED])) or "none"
+    if len(known) > _MOST_LISTED:
+        listed += f" and {len(known) - _MOST_LISTED} more"
+    waited = f" after {float(timeout):g} s" if timeout else ""
+    return UnknownNameError(
+        f"nothing is published as {name!r}{waited}. Known names: {listed}. A name lasts as long as its publisher, "
+        "which must run as the same user and in the same PID namespace. To wait for one, pass timeout=."
+    )

@@ -1,0 +1,75 @@
+"""Tensors and storages as kinds of the codec: how each is sent (`sending`), split and stored."""
+
+import ctypes
+import functools
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions as torch_reductions
+
+from .._base.calls import Call, Reduced
+from .._codec import Aside, register
+from .._compat import tensors as compat
+from . import layouts, rebuild, sending
+
+
+def _split_tensor(owner: Aside, tensor: torch.Tensor) -> Any:
+    """Sets aside only bare tensors: dense, of no subclass, and with no autograd, attributes or lazy flags.
+
+    Any other tensor is reduced, by us or by torch's ordinary pickling, to bare ones or to storages.
+    """
+    with compat.without_overrides():
+        if dense := layouts.is_dense(tensor) and layouts.has_storage(tensor):
+            layouts.checked_span(tensor)
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu or tensor.is_cuda):
+        return NotImplemented
+    if (lazy := tensor.is_conj() or tensor.is_neg()) or tensor.requires_grad or vars(tensor):
+        if not dense and sending.reduce_sparse(tensor) is None:
+            return NotImplemented
+        bare = layouts.view(tensor.untyped_storage(), *layouts.Layout.of(tensor)) if lazy else tensor.detach()
+        return sending.with_extras((rebuild.detached, (bare, tensor.requires_grad)), tensor, vars(tensor))
+    # Torch's own pickle of a sparse tensor would leave each one that it rebuilds in a global list.
+    return owner.set_aside(tensor) if dense else sending.reduce_sparse(tensor) or NotImplemented
+
+
+def _split_storage(owner: Aside, storage: torch.UntypedStorage) -> Reduced:
+    function, arguments = owner.set_aside(layouts.bytes_of(storage))
+    return torch.Tensor.untyped_storage, (Call(function, *arguments),)
+
+
+def _split_function(owner: Aside, function: FunctionType) -> Any:
+    """One function that torch's pickles name works only inside ``torch.load``, so ours is named in its place."""
+    theirs, ours = compat.newer_dtypes() or (None, None)
+    return (functools.partial, (ours,)) if function is theirs else NotImplemented
+
+
+def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+_rebuild_tensor.__module__ = "zerolink_mp._shared_list"  # the name under which stored pickles know it
+
+
+def _store_tensor(owner: object, tensor: torch.Tensor) -> Any:
+    """Stores just the tensor's own values. Torch would store the whole storage, even for one row of it."""
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and layouts.is_dense(tensor)):
+        return NotImplemented
+    if tensor.requires_grad or vars(tensor):
+        return NotImplemented
+    copy = tensor.clone(memory_format=torch.contiguous_format)  # which also resolves a lazy conj() or neg()
+    data = bytes((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr())) if copy.numel() else b""
+    return _rebuild_tensor, (data, copy.dtype, tuple(copy.shape))
+
+
+def install() -> None:
+    """Torch's reducers are named because a library may put them back, by running ``init_reductions()`` again."""
+    send, torchs = sending.reduce_tensor, torch_reductions.reduce_tensor
+    register(torch.Tensor, send=send, in_place_of=torchs, split=_split_tensor, store=_store_tensor)
+    register(torch.nn.Parameter, send=send)
+    torchs = torch_reductions.reduce_storage
+    register(torch.UntypedStorage, send=sending.reduce_storage, in_place_of=torchs, split=_split_storage)
+    register(torch.TypedStorage, split=lambda owner, storage: torch_reductions.reduce_typed_storage(storage))
+    register(FunctionType, split=_split_function)

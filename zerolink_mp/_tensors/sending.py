@@ -1,0 +1,97 @@
+"""Reducing a tensor or a storage for a channel, so that the receiver gets the same memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions as torch_reductions
+
+from .._base.calls import Call, Reduced
+from .._base.extension import lib, native
+from .._codec import Owner, survey
+from .._memory import home
+from .._memory.fallbacks import Fallback, count_fallback
+from . import devices, layouts, rebuild
+
+
+def reduce_tensor(owner: Owner, tensor: torch.Tensor) -> Reduced:
+    if owner.substitute is not None:
+        tensor = owner.substitute(tensor)
+    if (plain := devices.host.describe_if_plain(tensor)) is not None:
+        return rebuild.plain_tensor, (owner.keep(*plain),)
+    # Torch's own reducer takes the rarer kinds. It leaves their host storages to `reduce_storage`.
+    reduced = (tensor.is_leaf and _reduce_leaf(owner, tensor)) or torch_reductions.reduce_tensor(tensor)
+    return with_extras(reduced, tensor, {name: value for name, value in vars(tensor).items() if _can_send(value)})
+
+
+def reduce_storage(owner: Owner, storage: torch.UntypedStorage) -> Reduced:
+    if not storage.nbytes() and devices.name_of(storage) in ("cpu", "cuda"):
+        return rebuild.empty_storage, (storage.device,)
+    return _reduce_pooled(owner, storage, (0, storage.nbytes())) or devices.of(storage).reduce_unpooled(storage)
+
+
+def reduce_sparse(tensor: torch.Tensor) -> Reduced | None:
+    """As its components, which the pickler then brings back to us one by one."""
+    if tensor.layout in (torch.strided, torch.jagged) or len(components := layouts.components(tensor)) < 2:
+        return None
+    coalesced = tensor.layout == torch.sparse_coo and tensor.is_coalesced()
+    return rebuild.sparse, (components, tensor.shape, tensor.layout, coalesced)
+
+
+def with_extras(reduced: Reduced, tensor: torch.Tensor, attributes: dict[str, Any]) -> Reduced:
+    """Adds what is not in a tensor's memory or its layout: its conjugate and negative flags, and its attributes."""
+    if tensor.is_conj() or tensor.is_neg():
+        reduced = rebuild.with_lazy_bits, (*reduced, tensor.is_conj(), tensor.is_neg())
+    return (*reduced, attributes, None, None, rebuild.set_attributes) if attributes else reduced
+
+
+def _reduce_leaf(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+    """None leaves the tensor to torch's reducer."""
+    if tensor.is_cpu and tensor.is_quantized:  # torch's reducer fails on these, and its ordinary pickle does not
+        return tensor.detach().__reduce_ex__(4)  # type: ignore[no-any-return]
+    if devices.of(tensor).pools_tensors:
+        if layouts.is_dense(tensor) and not layouts.is_wrapper(tensor):
+            return _reduce_dense(owner, tensor)
+        # Torch's reducer would send the components by its own CUDA sharing, which cannot take one from a slab.
+        if tensor.is_cuda and (reduced := reduce_sparse(tensor)) is not None:
+            return reduced
+    if not (tensor.is_cpu or tensor.is_meta):
+        count_fallback(Fallback.device)
+    return None
+
+
+def _reduce_dense(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+    span = layouts.checked_span(tensor)
+    if not tensor.untyped_storage().nbytes() or (pooled := _reduce_pooled(owner, tensor, span)) is None:
+        return None
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    parameter = type(tensor) is torch.nn.Parameter
+    return rebuild.dense, (Call(pooled[0], *pooled[1]), layouts.Layout.of(tensor), parameter, tensor.requires_grad)
+
+
+def _storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
+    return item.untyped_storage() if isinstance(item, torch.Tensor) else item
+
+
+def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span: tuple[int, int]) -> Reduced | None:
+    """Reduces the item's storage, of which the bytes in `span` matter. None if it cannot be in the pool."""
+    # The storage stays out of any variable until after the move: on torch 2.11 that would count as another user.
+    device = devices.named(name := devices.name_of(item))
+    was_pooled = device.contains(_storage_of(item))
+    if (lease := device.move_in(item, owner)) is None:
+        return None
+    verify = bool(home().settings().verify)
+    promise = device.order_send(lease, _storage_of(item), owner, wait=verify)
+    handle = owner.keep(lease, rebuild.seal(device, lease, *span) if verify else b"")
+    native.count(lib.ZL_TENSORS_SENT, 1)
+    native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0] if was_pooled else 0)
+    return rebuild.storage, (name, handle, promise)
+
+
+def _can_send(attribute: object) -> bool:
+    """Torch drops all of a tensor's attributes, so one that cannot be pickled must not fail the send."""
+    tensors = survey(attribute, torch.Tensor)
+    if not (sendable := tensors is not None and all(tensor.is_leaf for tensor in tensors)):
+        count_fallback(Fallback.attribute_dropped)
+    return sendable

@@ -1,0 +1,58 @@
+"""Joins the layers at import. This is the one place that decides whether the pool is on."""
+
+import multiprocessing.context
+
+import torch
+
+from . import _memory
+from ._base import tracing
+from ._codec import arrays, routes, standard
+from ._compat import hooks, storages
+from ._tensors import devices, kind
+
+
+def _load_cuda(name: str) -> devices.Device:
+    from .cuda import _devices
+
+    return _devices.Gpus() if name == "cuda" else _devices.Pinned()
+
+
+def _pool_tensors() -> None:
+    from ._tensors import addresses, host, patches
+
+    if storages.dlpack_table() is None or storages.storage_identity() is None:
+        devices.choose(host.HostMemory())
+        return
+    devices.choose(host.Host(), cuda=lambda: _load_cuda("cuda"), pinned=lambda: _load_cuda("pinned"))
+    patches.install()
+    addresses.install()
+
+
+def _use_pool() -> multiprocessing.context.BaseContext:
+    from ._channels import queues
+    from ._data import worker
+    from ._workers import contexts
+
+    _pool_tensors()
+    arrays.install()
+    standard.install()
+    queues.install()
+    routes.find = worker.find_route
+    hooks.follow_profiler(tracing.follow_mirror)
+    # Tried here so that the parent gives any warning, and not each of a DataLoader's workers.
+    hooks.collation(), hooks.worker_loop()
+    return contexts.DefaultContext()
+
+
+kind.install()
+tracing.is_mirroring, tracing.mirrored_span = hooks.is_profiling, torch.profiler.record_function
+
+# The default context, and the modules in which `zerolink_mp.queue` and `zerolink_mp.pool` find their classes.
+if _memory.start():
+    context, queue_module, pool_module = _use_pool(), "zerolink_mp._channels.queues", "zerolink_mp._workers.pool"
+else:
+    context = multiprocessing.context._default_context
+    queue_module, pool_module = "torch.multiprocessing.queue", "torch.multiprocessing.pool"
+
+Queue, JoinableQueue, SimpleQueue = context.Queue, context.JoinableQueue, context.SimpleQueue
+Pool, get_context = context.Pool, context.get_context

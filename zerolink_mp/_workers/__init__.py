@@ -1,0 +1,1 @@
+"""The process pool, and the contexts, which make both it and the queues."""

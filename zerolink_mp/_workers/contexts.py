@@ -1,0 +1,55 @@
+"""The standard contexts, making our queues. The start method itself stays the standard library's to keep."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable
+from multiprocessing import context
+from typing import Any
+
+from .._channels import queues
+
+
+class _Context(context.BaseContext):
+    def get_context(self, method: str | None = None) -> Any:
+        return self if method is None else DefaultContext().get_context(method)
+
+    def Queue(self, maxsize: int = 0) -> queues.Queue:
+        return queues.Queue(maxsize)
+
+    def JoinableQueue(self, maxsize: int = 0) -> queues.JoinableQueue:
+        return queues.JoinableQueue(maxsize)
+
+    def SimpleQueue(self) -> queues.SimpleQueue:
+        return queues.SimpleQueue(ctx=self.get_context())
+
+    def Pool(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+    ) -> "multiprocessing.pool.Pool":
+        from .pool import Pool
+
+        return Pool(processes, initializer, initargs, maxtasksperchild, context=self.get_context())
+
+
+class DefaultContext(_Context):
+    """Follows the start method that the program has set."""
+
+    def get_context(self, method: str | None = None) -> Any:
+        return _contexts[multiprocessing.get_context(method).get_start_method()]
+
+
+class ForkContext(_Context, context.ForkContext):
+    pass
+
+
+class SpawnContext(_Context, context.SpawnContext):
+    pass
+
+
+class ForkServerContext(_Context, context.ForkServerContext):
+    pass
+
+
+_contexts = {"fork": ForkContext(), "spawn": SpawnContext(), "forkserver": ForkServerContext()}

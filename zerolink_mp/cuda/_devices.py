@@ -1,0 +1,72 @@
+"""The Devices that need CUDA: GPU memory, and pinned host memory."""
+
+from __future__ import annotations
+
+import torch
+from torch.utils.data import get_worker_info
+
+from .._base.calls import Call, Reduced
+from .._base.extension import native
+from .._codec import Owner
+from .._memory import collect, home, slabs, statistics
+from .._tensors import devices, layouts
+from . import _allocator, _gpus, _pinning, _placement, _segments, _transfer
+
+
+class Gpus(devices.Device):
+    """A GPU on which slabs do not work is found out at its first use. Its storages then stay with torch."""
+
+    has_pool = pools_tensors = True
+
+    lease_of = staticmethod(native.lease_of)
+    order_send = staticmethod(_transfer.order_send)
+    checksum = staticmethod(_transfer.checksum)
+    receive = staticmethod(_transfer.receive)
+    copy_in = staticmethod(_placement.copy_in)
+
+    def new_storage(self, nbytes: int, ordinal: int) -> torch.UntypedStorage | None:
+        return _placement.new_storage(ordinal, nbytes) if nbytes else None
+
+    def contains(self, storage: torch.UntypedStorage) -> bool:
+        """A storage that was made under `use_pool` lies in a slab before its first send gives it a block."""
+        return super().contains(storage) or _segments.segment_at(storage.data_ptr()) is not None
+
+    def move_in(
+        self, item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
+    ) -> native.Lease | None:
+        return _placement.pool(item, owner)
+
+    def reduce_unpooled(self, storage: torch.UntypedStorage) -> Reduced:
+        """Torch sends only tensors. Its reducer is called here, because the pickler would bring a tensor back to us."""
+        function, arguments = torch.multiprocessing.reductions.reduce_tensor(layouts.bytes_of(storage))
+        return torch.Tensor.untyped_storage, (Call(function, *arguments),)
+
+    def configure(self, fields: dict[str, int], ordinal: int) -> None:
+        slabs.change_limits(home(), number := _gpus.number_of(ordinal), **fields)
+        slabs.give_back(home(), [number], everything=False)
+
+    def stats(self, ordinal: int) -> statistics.Stats:
+        collect()
+        return statistics.of_gpu(home(), slabs.record(home(), _gpus.number_of(ordinal)))
+
+    def reserve(self, nbytes: int, ordinal: int) -> None:
+        _allocator.reserve(ordinal, nbytes)
+
+    def empty_cache(self, ordinal: int | None) -> None:
+        collect()
+        _segments.empty_cache()
+        slabs.give_back(home(), [] if ordinal is None else [_gpus.number_of(ordinal)], everything=True)
+
+
+class Pinned(devices.Device):
+    """Once a storage has been made, it is the host's Device that sends it."""
+
+    has_pool = pools_tensors = True
+
+    map = staticmethod(_pinning.pin)
+
+    def new_storage(self, nbytes: int, ordinal: int) -> torch.UntypedStorage:
+        """Starts CUDA, as torch does for pinned memory, except in a DataLoader worker, which only fills the storage."""
+        if get_worker_info() is None:
+            _pinning.prepare()
+        return native.storage_over(slabs.allocate_pinned(home(), nbytes)) if nbytes else torch.UntypedStorage(0)
