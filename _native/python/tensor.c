@@ -1,5 +1,5 @@
 /* The fast path for a plain tensor: on the host, strided, of a common dtype, with no autograd and no attributes.
- * Whatever else a tensor may be is left to _tensors/reduce.py. */
+ * Whatever else a tensor may be is left to _tensors/sending.py. */
 #include "python/glue.h"
 
 enum { MAX_DTYPES = 16 };
@@ -41,8 +41,7 @@ static PyObject *try_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
 
 static PyObject *bind_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *rows;
-    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &rows) ||
-        !(zl_exchange = exchange_in(capsule)))
+    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &rows) || !(zl_exchange = exchange_in(capsule)))
         return NULL;
     for (dtype_count = 0; dtype_count < zl_min(MAX_DTYPES, (uint64_t)PyTuple_Size(rows)); dtype_count++) {
         struct dtype *row = &dtypes[dtype_count];
@@ -227,12 +226,9 @@ static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *ar
 
 int zl_install_tensors(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"try_dlpack", try_dlpack, METH_O, NULL},
-        {"bind_tensors", bind_tensors, METH_VARARGS, NULL},
-        {"describe", describe, METH_O, NULL},
-        {"empty_if_plain", ZL_FAST(empty_if_plain)},
-        {"rebuild", rebuild, METH_O, NULL},
-        {0},
+        {"try_dlpack", try_dlpack, METH_O, NULL}, {"bind_tensors", bind_tensors, METH_VARARGS, NULL},
+        {"describe", describe, METH_O, NULL},     {"empty_if_plain", ZL_FAST(empty_if_plain)},
+        {"rebuild", rebuild, METH_O, NULL},       {0},
     };
     return PyModule_AddFunctions(module, functions);
 }
