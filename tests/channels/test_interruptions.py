@@ -1,5 +1,6 @@
 """Ctrl-C, threads, forks, the garbage collector and interpreter shutdown, all in the middle of our own calls."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -27,43 +28,42 @@ def drain(queue):
 
 
 def pass_messages_under_interrupts(interrupts):
-    rng, queue, armed, seen = random.Random(1), mp.Queue(4), False, []
+    """Returns how many interrupts fell in each call, and the bytes that are still leased at the end."""
+    rng, queue, armed, caught = random.Random(1), mp.Queue(4), False, collections.Counter()
 
     def interrupt(*_):
         if armed:
             raise KeyboardInterrupt
 
-    def check(number, *tensors):
-        assert [values_in(tensor) for tensor in tensors] == [[number], [-number]]
-        seen.append(number)
-
     signal.signal(signal.SIGALRM, interrupt)
     # Python reports and drops an exception that is raised inside a finaliser.
     sys.unraisablehook = lambda _: None
-    number = caught = 0
-    while caught < interrupts:
+    number = 0
+    while caught.total() < interrupts or len(caught) < 2:
         number += 1
-        message, got = (number, torch.full((100,), number), torch.full((5000,), -number)), None
+        message, got, call = (number, torch.full((100,), number), torch.full((5000,), -number)), [], "put"
         try:
             armed = True
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-4))
             queue.put_nowait(message)
-            got = queue.get_nowait()
+            call = "get"
+            # Python may run a handler between any call's return and the assignment of its result. Here C stores it.
+            got.extend(map(queue._channel.get, [0]))
             armed = False
         except KeyboardInterrupt:
             armed = False
-            caught += 1
-        for arrived in [got] if got else drain(queue):
-            check(*arrived)
-        assert queue.qsize() == 0
-    assert seen == sorted(set(seen))
-    message = got = arrived = None
+            caught[call] += 1
+        arrived = [(label, *map(values_in, tensors)) for label, *tensors in [*got, *drain(queue)]]
+        # Only a put that was itself interrupted may leave nothing.
+        assert arrived == [(number, [number], [-number])] or (call, arrived) == ("put", [])
+    message = got = None
     gc.collect()
-    return mp.stats().live_bytes
+    return caught, mp.stats().live_bytes
 
 
-def test_ctrl_c_anywhere_in_put_or_get_damages_and_leaks_nothing(peer):
-    assert peer.call(pass_messages_under_interrupts, 1500) == 0
+def test_ctrl_c_anywhere_in_put_or_get_loses_doubles_damages_and_leaks_nothing(peer):
+    caught, live_bytes = peer.call(pass_messages_under_interrupts, 1500)
+    assert (sorted(caught), live_bytes) == (["get", "put"], 0)
 
 
 def interrupt_once():

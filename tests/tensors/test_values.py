@@ -1,6 +1,5 @@
 """What arrives is what was sent, and sending never harms the sender's data or another tensor's."""
 
-import contextlib
 import io
 
 import numpy as np
@@ -161,9 +160,12 @@ def test_tensor_that_outgrew_its_storage_cannot_reach_a_neighbour_by_being_sent(
     left, middle, right = mp.share(three_in_a_row())
     with pytest.raises(RuntimeError, match="resiz"):
         torch.add(torch.ones(3000), 1, out=middle)
-    with contextlib.suppress(RuntimeError, ValueError):
-        send_to_self(middle).fill_(9)
-    assert (values_in(left), values_in(right)) == ([0], [2])
+    assert middle.nbytes > middle.untyped_storage().nbytes(), "torch sets the shape before it fails to resize"
+    queue = mp.Queue()
+    for send in (send_to_self, queue.put, lambda tensor: queue.put({"nested": [tensor]})):
+        with pytest.raises(RuntimeError, match=r"cannot send a tensor of shape \[3000\]: it needs 12000 bytes"):
+            send(middle)
+    assert (queue.qsize(), values_in(left), values_in(right)) == (0, [0], [2])
 
 
 @pytest.mark.skipif(CAN_SWAP_STORAGE, reason="this torch can move a storage under its views")
