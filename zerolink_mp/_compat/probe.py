@@ -4,9 +4,12 @@ A part is a function that fetches something private, tries it on scratch data an
 is None from then on, and its callers do without. It is tried when first needed, which keeps the import quick.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TypeVar
+
+import torch
 
 from .._base.log import warn_once
 
@@ -25,7 +28,9 @@ def part(loss: str) -> Callable[[Callable[[], T]], Callable[[], T | None]]:
         @functools.cache
         def tried() -> T | None:
             try:
-                return trial()
+                # The first caller may be under a dispatch mode, such as that of fake tensors, which spoils a trial.
+                with getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)():
+                    return trial()
             except Exception as error:
                 _faults[name] = f"{type(error).__name__}: {error}".rstrip(".") + f". So {loss}."
             warn_once(

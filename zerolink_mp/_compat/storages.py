@@ -80,7 +80,7 @@ def in_torch_shared_memory(storage: torch.UntypedStorage) -> bool:
 
 
 def _method(name: str, *arguments: object, **keywords: object) -> str:
-    """For a method that we wrap, and cannot call on trial because it makes a file or starts CUDA."""
+    """For a method that we wrap, and cannot call on trial because it makes a file."""
     inspect.signature(getattr(torch.UntypedStorage, name), follow_wrapped=False).bind(*arguments, **keywords)
     return name
 
@@ -96,5 +96,7 @@ def shared_allocation() -> str:
 
 
 @part("CUDA tensors from torch's allocator go torch's own way")
-def cuda_export() -> str | None:
-    return _method("_share_cuda_", None) if torch.backends.cuda.is_built() else None
+def cuda_export() -> str:
+    """It is only looked up: a call would start CUDA, and as a C method it has no signature."""
+    expect(callable(torch.UntypedStorage._share_cuda_), "a storage has a method for torch's CUDA sharing")
+    return "_share_cuda_"
