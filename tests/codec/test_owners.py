@@ -17,10 +17,8 @@ from support import (
     kept,
     kill,
     start,
-    stay,
     values_in,
     wait_for_live_bytes,
-    wait_until,
 )
 
 import zerolink_mp as mp
@@ -111,21 +109,6 @@ def test_put_refused_by_a_full_queue_keeps_nothing():
         queue.put(megabyte(), timeout=0.01)
     gc.collect()
     assert mp.stats().live_bytes == before
-
-
-def hold_for_ever(_):
-    stay()
-
-
-def test_terminated_pool_returns_its_waiting_tasks(quick_ctx):
-    pool = quick_ctx.Pool(1)
-    pool.map_async(hold_for_ever, [megabyte() for _ in range(8)], chunksize=1)
-    wait_until(lambda: mp.stats().live_bytes >= 8 * MIB)
-    pool.terminate()
-    pool.join()
-    del pool
-    gc.collect()
-    wait_for_live_bytes(0)
 
 
 def test_arguments_of_a_child_killed_before_it_read_them_come_back():

@@ -31,6 +31,10 @@ class HostMemory(devices.Device):
 
     has_pool = True
 
+    def copy_in(self, storage: torch.UntypedStorage, action: str) -> native.Lease:
+        self.storage_over(lease := native.allocate(storage.nbytes(), lib.ZL_DATA)).copy_(storage)
+        return lease
+
     def configure(self, fields: dict[str, int], ordinal: int) -> None:
         home().change_settings(**fields)
 
