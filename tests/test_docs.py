@@ -8,7 +8,7 @@ import torch.multiprocessing
 from support import mp, run_script
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The samples on these pages need Ray or a GPU, and run with those suites.
 RUN_ELSEWHERE = {"ray.md", "gpu.md"}
 
@@ -30,6 +30,13 @@ def test_sample_runs(sample):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    paths = re.findall(r"`((?:\w+/)+(?:\w+\.(?:pyi?|[ch]))?)`", page.read_text())
+    folders = [ROOT, ROOT / "zerolink_mp", ROOT / "_native"]
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
 
 
 def test_the_reference_lists_every_name_of_our_own():

@@ -1,6 +1,10 @@
 """What importing the package does, and does not do, to a program."""
 
+import re
+from pathlib import Path
+
 import pytest
+import torch
 from support import run_script
 
 pytestmark = pytest.mark.isolated
@@ -24,6 +28,36 @@ def test_import_starts_nothing_and_prints_nothing():
         assert not {"rich", "ray", "prometheus_client", "_native"} & set(sys.modules)
     """
     assert run_script(program) == ""
+
+
+CHANGED_BY_IMPORT = """
+    import inspect, multiprocessing.queues, multiprocessing.spawn, sys, warnings
+    from multiprocessing.reduction import ForkingPickler
+    import torch
+
+    warnings.simplefilter("ignore")
+    modules = [module for name, module in sys.modules.items() if inspect.ismodule(module) and "main__" not in name]
+    classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
+    tables = [*map(vars, {*modules, *classes}), ForkingPickler._extra_reducers]
+    copies = list(map(dict, tables))
+    import zerolink_mp
+
+    for table, copy in zip(tables, copies):
+        for key, value in table.items():
+            if copy.get(key, copy) is not value and not inspect.ismodule(value) and key != "__warningregistry__":
+                print(getattr(key, "__name__", key))
+"""
+
+
+def test_the_manual_lists_just_what_the_import_changes():
+    manual = (Path(__file__).parent.parent / "docs/architecture.md").read_text()
+    rows = re.findall(r"^\| (.*?) \| (.*?) \|", manual.partition("## What the import changes")[2], re.M)
+    applies = [what for of, what in rows if torch.backends.cuda.is_built() or "CUDA" not in of]
+    assert set(run_script(CHANGED_BY_IMPORT).split()) == set(re.findall(r"(\w+)`", " ".join(applies)))
+
+
+def test_import_with_the_pool_off_changes_nothing():
+    assert run_script(CHANGED_BY_IMPORT, env={"ZEROLINK_DISABLE": "1"}) == ""
 
 
 def test_names_that_load_on_first_use_are_listed_before_it():
