@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._base.errors import HandleError, LeaseExpiredError
 
@@ -37,22 +37,33 @@ def open_descriptors() -> Iterator[tuple[int, str]]:
     return ((pool_id, path) for _, path, link in descriptors() if (pool_id := _pool_id_in(link)) is not None)
 
 
-def open_at(path: str, pool_id: int) -> int | None:
-    """A descriptor of our own for that pool, or None if `path` no longer leads to it."""
+def reopen(path: str, is_wanted: Callable[[str], bool], mode: int | None = None) -> int | None:
+    """Opens the file behind another process's descriptor, given its /proc path.
+
+    Returns None if the descriptor has been closed, `is_wanted` rejects the link's target, or the file's ``st_mode`` is
+    not the given `mode`. Raises `PermissionError` if the file is another user's, even for root.
+    """
     try:
-        if _pool_id_in(os.readlink(path)) != pool_id:
+        if not is_wanted(os.readlink(path)):
             return None
         fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
     except (FileNotFoundError, ProcessLookupError):
         return None
-    if os.fstat(fd).st_uid != os.geteuid():
-        os.close(fd)
-        raise PermissionError(f"{path} belongs to another user")
-    # The number may have been reused between the look and the open.
-    if _pool_id_in(os.readlink(f"/proc/self/fd/{fd}")) == pool_id:
-        return fd
-    os.close(fd)
-    return None
+    accepted = False
+    try:
+        if (file := os.fstat(fd)).st_uid != os.geteuid():
+            raise PermissionError(f"{path} belongs to another user")
+        # Read the link again: the other process may have reused the descriptor's number before we opened it.
+        accepted = mode in (None, file.st_mode) and is_wanted(os.readlink(f"/proc/self/fd/{fd}"))
+    finally:
+        if not accepted:
+            os.close(fd)
+    return fd if accepted else None
+
+
+def open_at(path: str, pool_id: int) -> int | None:
+    """A descriptor of our own for that pool, or None if `path` no longer leads to it."""
+    return reopen(path, lambda link: _pool_id_in(link) == pool_id)
 
 
 def find(pool_id: int) -> int | None:

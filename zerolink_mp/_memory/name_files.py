@@ -92,23 +92,10 @@ def _links(name: str | None) -> list[tuple[str, str]]:
 
 
 def _open(path: str, prefix: str) -> int | None:
-    """None unless `path` still leads to a record, and that is this user's."""
-    try:
-        if not os.readlink(path).startswith(prefix):
-            return None
-        fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return None
-    believed = False
-    try:
-        file = os.fstat(fd)
-        ours = file.st_uid == os.geteuid() and file.st_mode == stat.S_IFREG | 0o600
-        # The number may have been reused between the look and the open.
-        believed = ours and os.readlink(f"/proc/self/fd/{fd}").startswith(prefix)
-    finally:
-        if not believed:
-            os.close(fd)
-    return fd if believed else None
+    """A descriptor of our own, or None unless `path` still leads to a record that this user owns."""
+    with contextlib.suppress(PermissionError):
+        return discovery.reopen(path, lambda link: link.startswith(prefix), stat.S_IFREG | 0o600)
+    return None
 
 
 def _read(fd: int, path: str) -> Found | None:
