@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 
 from .._base.errors import PoolExhaustedError
-from .._base.extension import ffi, lib, native
+from .._base.extension import lib, native
 from .._base.settings import format_size
 from . import arguments, fallbacks, family, machine, slabs
 from .failures import error_for
-from .pool import Holder, MemoryPool
+from .pool import Holder, MemoryPool, filled
 
 _MARGIN_BYTES = 32 << 20
 REMEDY = "Drop or clone() tensors kept from earlier batches, give queues a maxsize, or "
@@ -90,15 +90,12 @@ def _can_warm(pool: MemoryPool, nbytes: int) -> bool:
 
 def _warm(pool: MemoryPool, nbytes: int) -> int:
     """Looks at the headroom before each huge page, since the program goes on allocating meanwhile."""
-    progress, status = ffi.new("zl_reserve_t *"), 0
-    lib.zl_reserve_start(pool.c, nbytes, progress)
+    progress, status = filled("zl_reserve_t", lib.zl_reserve_start, pool.c, nbytes), 0
     while progress.pages_left and not status:
         if (status := lib.zl_reserve_step(pool.c, progress, False)) == lib.ZL_COLD:
-            status = (
-                lib.zl_reserve_step(pool.c, progress, True)
-                if _has_headroom(slabs.HUGE_PAGE_BYTES)
-                else lib.ZL_NO_MEMORY
-            )
+            if not _has_headroom(slabs.HUGE_PAGE_BYTES):
+                return int(lib.ZL_NO_MEMORY)
+            status = lib.zl_reserve_step(pool.c, progress, True)
     return status
 
 

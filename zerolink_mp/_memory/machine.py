@@ -9,6 +9,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+# The fields of `_Cgroup` after the folder, by the type of the mounted file system.
+_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ""),
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
 
 class _Cgroup(NamedTuple):
     folder: Path
@@ -58,12 +64,7 @@ def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
             continue
         # A container may see only its own part of the tree.
         below = paths[kind].relative_to(mount[3]) if paths[kind].is_relative_to(mount[3]) else Path()
-        files = (
-            ("memory.max", "memory.current", "")
-            if kind == "cgroup2"
-            else ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-        )
-        cgroups += [_Cgroup(mount[4] / folder, *files) for folder in (below, *below.parents)]
+        cgroups += [_Cgroup(mount[4] / folder, *_FILES[kind]) for folder in (below, *below.parents)]
     return [cgroup for cgroup in cgroups if cgroup.limit_bytes() is not None]
 
 

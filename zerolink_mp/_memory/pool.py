@@ -26,10 +26,16 @@ def changes(struct: str, fields: dict[str, int]) -> Any:
     return record
 
 
+def filled(struct: str, call: Any, *arguments: object) -> Any:
+    """A new C struct, filled in by a call that takes its address as the last argument."""
+    record = ffi.new(f"{struct} *")
+    call(*arguments, record)
+    return record
+
+
 class Holder(NamedTuple):
     pid: int
     held_bytes: int
-    held_blocks: int
 
 
 class MemoryPool:
@@ -83,9 +89,7 @@ class MemoryPool:
         return fd if (fd := int(lib.zl_descriptor(self.c))) >= 0 else None
 
     def settings(self) -> Any:
-        current = ffi.new("zl_settings_t *")
-        lib.zl_get_settings(self.c, current)
-        return current
+        return filled("zl_settings_t", lib.zl_get_settings, self.c)
 
     def change_settings(self, **fields: int) -> None:
         lib.zl_set_settings(self.c, changes("zl_settings_t", fields))
@@ -101,14 +105,10 @@ class MemoryPool:
         return bool(lib.zl_references(self.c, block) > 1)
 
     def figures(self) -> Any:
-        """A ``zl_stats_t``."""
-        figures = ffi.new("zl_stats_t *")
-        lib.zl_stats(self.c, figures)
-        return figures
+        return filled("zl_stats_t", lib.zl_stats, self.c)
 
     def holders(self, device: int) -> list[Holder]:
         """Who holds blocks on the device or on ``ZL_HOST``, most first. A block counts for each of its holders."""
         rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
         found = rows[0 : lib.zl_holders(self.c, device, rows)]
-        holders = [Holder(row.pid, row.held_bytes, row.held_blocks) for row in found]
-        return sorted(holders, key=lambda holder: -holder.held_bytes)
+        return sorted((Holder(row.pid, row.held_bytes) for row in found), key=lambda holder: -holder.held_bytes)

@@ -11,7 +11,7 @@ from .._base import forks
 from .._base.errors import PoolExhaustedError
 from .._base.extension import ffi, lib, native
 from .failures import error_for
-from .pool import MemoryPool, changes
+from .pool import MemoryPool, changes, filled
 
 if TYPE_CHECKING:
     from .locker import Locker
@@ -27,10 +27,7 @@ settle: Callable[[], None] | None = None
 
 
 def record(pool: MemoryPool, device: int) -> Any:
-    """A ``zl_device_t``."""
-    found = ffi.new("zl_device_t *")
-    lib.zl_device_get(pool.c, device, found)
-    return found
+    return filled("zl_device_t", lib.zl_device_get, pool.c, device)
 
 
 def uuid_of(device_record: Any) -> bytes:
@@ -62,10 +59,7 @@ def change_limits(pool: MemoryPool, device: int, **fields: int) -> None:
 
 
 def info(slab: native.Lease) -> Any:
-    """A ``zl_slab_info_t``."""
-    found = ffi.new("zl_slab_info_t *")
-    lib.zl_slab_info(MemoryPool(slab.pool).c, slab.block, found)
-    return found
+    return filled("zl_slab_info_t", lib.zl_slab_info, MemoryPool(slab.pool).c, slab.block)
 
 
 def plans(nbytes: int, granularity_bytes: int) -> list[tuple[int, int]]:
