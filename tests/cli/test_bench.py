@@ -16,8 +16,8 @@ from rich.console import Console
 from zerolink_mp._cli import main
 from zerolink_mp._cli.bench import runner
 from zerolink_mp._cli.bench.process import MeasurementError
+from zerolink_mp._cli.bench.results import print_results
 from zerolink_mp._cli.bench.rows import OURS, ROWS, STREAMS, TORCH, Figure, Row
-from zerolink_mp._cli.bench.tables import print_results
 from zerolink_mp._cli.bench.workloads.payloads import PAGE_BYTES, CorruptMessageError, NewTensor, tensor_bytes
 from zerolink_mp._cli.bench.workloads.transports import Torch, UnfairMeasurementError, Zerolink
 

@@ -10,11 +10,7 @@ from collections.abc import Sequence
 
 from . import bench, doctor, top
 
-_COMMANDS = {
-    "bench": bench,
-    "doctor": doctor,
-    "top": top,
-}
+_COMMANDS = {"bench": bench, "doctor": doctor, "top": top}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

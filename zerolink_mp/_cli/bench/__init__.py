@@ -1,7 +1,7 @@
 """``bench``: torch.multiprocessing and zerolink_mp, side by side.
 
 ``rows`` says what is measured, ``runner`` schedules it, and ``process`` starts ``measure.py`` once for each
-measurement. That script runs one function from ``workloads``, and ``results`` and ``tables`` present the figures.
+measurement. That script runs one function from ``workloads``, and ``results`` presents the figures.
 """
 
 import argparse
@@ -13,10 +13,9 @@ from rich.console import Console
 
 from .options import add_run_options, plan_from
 from .process import MeasurementError
-from .results import as_document
+from .results import as_document, print_results
 from .rows import CUDA_ROWS, OURS, ROWS, TORCH
 from .runner import run_plan
-from .tables import print_results
 
 SUMMARY = "Measure torch.multiprocessing and zerolink_mp side by side."
 

@@ -8,8 +8,6 @@ import torch
 from ...cuda import _driver, _trials, vmm
 from .trial import Finding, Status
 
-_NO_GPU = Finding(Status.ABSENT, "Not tried: no GPU can be reached.")
-
 
 def driver() -> Finding:
     try:
@@ -32,7 +30,7 @@ def _on_each_gpu(trial: Callable[[int], None], success: str, consequence: str, r
     try:
         gpus = vmm.devices()
     except vmm.CudaError:
-        return _NO_GPU
+        return Finding(Status.ABSENT, "Not tried: no GPU can be reached.")
     failures = []
     for gpu in gpus:
         try:

@@ -25,16 +25,16 @@ _MIB = 1 << 20
 _OLDEST_TORCH = (2, 11)
 _LOW_HEADROOM_BYTES = 256 * _MIB
 _SANDBOX_REMEDY = "If this is a sandbox with a kernel of its own, use the default runtime or set ZEROLINK_DISABLE=1."
+_CONTEXT: Any = _wiring.get_context(START_METHOD)
 
 
-def _context() -> Any:
-    return _wiring.get_context(START_METHOD)
-
-
-def _start(target: Callable[..., object], *arguments: object) -> Any:
-    process = _context().Process(target=target, args=arguments)
+def _start(target: Callable[..., object], *arguments: object, duplex: bool = False) -> tuple[Any, Any]:
+    """Runs ``target(*arguments, connection)`` in a child. Returns the child, and the other end of the connection."""
+    ours, theirs = _CONTEXT.Pipe(duplex)
+    process = _CONTEXT.Process(target=target, args=(*arguments, theirs))
     process.start()
-    return process
+    theirs.close()
+    return process, ours
 
 
 def pool() -> Finding:
@@ -96,10 +96,8 @@ def _add_one(inbox: Any, replies: Any) -> None:
 
 def transfer() -> Finding:
     """The receiver starts before the tensor exists, so it can only have it from the queue."""
-    inbox, (replies, reply) = _context().Queue(), _context().Pipe(duplex=False)
-    tensor_items = 1 << 16
-    receiver = _start(_add_one, inbox, reply)
-    reply.close()
+    inbox, tensor_items = _CONTEXT.Queue(), 1 << 16
+    receiver, replies = _start(_add_one, inbox)
     try:
         tensor = torch.arange(tensor_items, dtype=torch.int32)
         # Torch's queue would share it on a thread of its own, and keep a failure to itself.
@@ -124,11 +122,9 @@ def _hold(connection: Any) -> None:
 
 
 def recovery() -> Finding:
-    ours, theirs = _context().Pipe()
-    holder = _start(_hold, theirs)
-    theirs.close()
+    holder, replies = _start(_hold, duplex=True)
     try:
-        held_bytes, while_alive = ours.recv(), stats().live_bytes
+        held_bytes, while_alive = replies.recv(), stats().live_bytes
     finally:
         holder.kill()
         holder.join()
@@ -147,9 +143,8 @@ def _join(pool_id: int, path: str, reply: Any) -> None:
 
 
 def attach() -> Finding:
-    home, (replies, reply) = _memory.home(), _context().Pipe(duplex=False)
-    stranger = _start(_join, home.id, f"/proc/{os.getpid()}/fd/{home.descriptor()}", reply)
-    reply.close()
+    home = _memory.home()
+    stranger, replies = _start(_join, home.id, f"/proc/{os.getpid()}/fd/{home.descriptor()}")
     refusal = replies.recv()
     stranger.join()
     if refusal:

@@ -11,6 +11,7 @@ Document = dict[str, Any]
 VERSION = 1
 _UNKNOWN = Process("", "", 0)
 _CHANNELS = {"scope": "pool_or_loader", "outbox": "pipe", "orphaned_outbox": "pipe_of_ended_sender"}
+_MEMBER_FIELDS = ("alive", "held_bytes", "held_blocks", "sole_bytes", "gpu_bytes")
 _DEVICE_FIELDS = ("live_bytes", "live_blocks", "resident_bytes", "pinned_bytes", "peak_bytes", "limit_bytes")
 
 
@@ -21,20 +22,6 @@ def _rate(growth: int, seconds: float | None) -> float | None:
 def _traffic(now: Traffic, before: Traffic, seconds: float | None) -> Document:
     totals = asdict(now)
     return totals | {f"{key}_per_second": _rate(totals[key] - old, seconds) for key, old in asdict(before).items()}
-
-
-def _process(member: Member, pid: int, process: Process, before: Traffic, seconds: float | None) -> Document:
-    return {
-        "pid": pid,
-        "name": process.name,
-        "command": process.command,
-        "alive": member.alive,
-        "held_bytes": member.held_bytes,
-        "held_blocks": member.held_blocks,
-        "sole_bytes": member.sole_bytes,
-        "gpu_bytes": member.gpu_bytes,
-        **_traffic(member.traffic, before, seconds),
-    }
 
 
 def _queue(queue: Backlog, before: Backlog | None, seconds: float | None) -> Document:
@@ -61,6 +48,16 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
     def identify(own_pid: int, alive: bool = True) -> tuple[int, Process]:
         return known[own_pid] if alive and own_pid in known else (own_pid, _UNKNOWN)
 
+    def process_of(member: Member) -> Document:
+        pid, process = identify(member.pid, member.alive)
+        return {
+            "pid": pid,
+            "name": process.name,
+            "command": process.command,
+            **{field: getattr(member, field) for field in _MEMBER_FIELDS},
+            **_traffic(member.traffic, sent_before.get((member.slot, member.pid), Traffic()), seconds),
+        }
+
     def holders(backlog: Backlog) -> Document:
         return {"holders": backlog.holders, "pids": [identify(pid)[0] for pid in backlog.pids]}
 
@@ -82,14 +79,7 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
         "repairs": now.repairs,
         "integrity_failures": now.integrity_failures,
         "processes": [
-            _process(
-                member,
-                *identify(member.pid, member.alive),
-                sent_before.get((member.slot, member.pid), Traffic()),
-                seconds,
-            )
-            for member in now.members
-            if member.alive or member.held_bytes or member.gpu_bytes
+            process_of(member) for member in now.members if member.alive or member.held_bytes or member.gpu_bytes
         ],
         "queues": [_queue(queue, queues_before.get(queue.id), seconds) | holders(queue) for queue in now.queues],
         "other_channels": [

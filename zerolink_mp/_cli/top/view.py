@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -21,11 +20,6 @@ _CHANNELS = {"pool_or_loader": "pool, loader", "pipe": "pipe", "pipe_of_ended_se
 _TROUBLES = ("leases_recovered", "repairs", "integrity_failures")
 _POOL_LINES = 8  # at the least
 _ENOUGH_ROWS = 6
-
-
-class _Heading(NamedTuple):
-    name: str
-    width: int
 
 
 def _count(value: float | None) -> str:
@@ -48,11 +42,9 @@ def _size(nbytes: float | None) -> str:
     return f"{float(number):.0f} {unit}" if float(number) >= 100 else f"{number} {unit}"
 
 
-def _table(
-    headings: list[_Heading], last: str, rows: list[list[str]], most_rows: int | None
-) -> Iterator[RenderableType]:
+def _table(widths: dict[str, int], last: str, rows: list[list[str]], most_rows: int | None) -> Iterator[RenderableType]:
     """Numbers keep their width, so that a live view stands still. The last column gets what is left."""
-    numbers = [Column(name, justify="right", no_wrap=True, width=width) for name, width in headings]
+    numbers = [Column(name, justify="right", no_wrap=True, width=width) for name, width in widths.items()]
     rest = Column(last, no_wrap=True, overflow="ellipsis", ratio=1)
     table = Table(*numbers, rest, box=None, pad_edge=False, expand=True)
     shown = rows if most_rows is None or len(rows) <= most_rows + 1 else rows[:most_rows]
@@ -78,7 +70,7 @@ def _who(process: Document) -> str:
 
 def _processes(pool: Document, most_rows: int | None) -> Iterator[RenderableType]:
     sizes = {"held_bytes": "HELD", "sole_bytes": "ALONE"} | ({"gpu_bytes": "GPU"} if len(pool["devices"]) > 1 else {})
-    headings = [_Heading("PID", 7), *(_Heading(name, 8) for name in sizes.values())]
+    widths = {"PID": 7, **dict.fromkeys(sizes.values(), 8), "BLOCKS": 6, "SENT/s": 6}
     rows = [
         [
             str(process["pid"] or "-"),
@@ -89,7 +81,7 @@ def _processes(pool: Document, most_rows: int | None) -> Iterator[RenderableType
         ]
         for process in pool["processes"]
     ]
-    return _table([*headings, _Heading("BLOCKS", 6), _Heading("SENT/s", 6)], "PROCESS", rows, most_rows)
+    return _table(widths, "PROCESS", rows, most_rows)
 
 
 def _pids(channel: Document) -> str:
@@ -109,7 +101,7 @@ def _channel_row(channel: Document) -> list[str]:
 def _channels(pool: Document, most_rows: int | None) -> Iterator[RenderableType]:
     channels = sorted(pool["queues"] + pool["other_channels"], key=lambda channel: -channel["bytes"])
     widths = {"CHANNEL": 13, "DEPTH": 9, "TENSORS": 7, "UNREAD": 8, "PUT/s": 5, "GET/s": 5}
-    return _table(list(map(_Heading._make, widths.items())), "PIDS", list(map(_channel_row, channels)), most_rows)
+    return _table(widths, "PIDS", list(map(_channel_row, channels)), most_rows)
 
 
 def _summary(pool: Document) -> Table:
