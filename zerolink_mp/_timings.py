@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.table import Table
 
-_KEPT_BITS = 7  # the middle of a bucket is then within 0.8% of every duration in it
-_PENDING = 1024
+# A duration's bucket is given by this many of its leading bits. The bucket's middle is then within 0.8% of it.
+_KEPT_BITS = 7
+_PENDING = 1024  # how many durations are queued before they are put into the histograms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class Timing:
     count: int
     total_seconds: float
     self_seconds: float
-    """The part of the total that was in no other span within these."""
+    """The total, less the time of the spans nested in these."""
     p50_seconds: float
     p90_seconds: float
     p99_seconds: float
@@ -94,7 +95,7 @@ class _Histogram:
 
 
 class Timings:
-    """Adding never waits for a lock, since a finalizer or a signal handler may add in the middle of an addition."""
+    """A histogram for each name. `add` never waits for a lock: a finalizer or a signal handler may re-enter it."""
 
     def __init__(self) -> None:
         self._pending: collections.deque[tuple[str, int, int]] = collections.deque()

@@ -48,7 +48,7 @@ def _by_device(name: str, values: Mapping[str, float], documentation: str) -> Me
 
 
 def _families(found: census.Census) -> Iterator[Metric]:
-    """No label names a process or a queue: they come and go without bound."""
+    """No label names a process or a queue, since the number of time series would then grow without bound."""
     traffic = found.traffic
     yield _counter("tensors_sent", traffic.tensors_sent, "Tensors sent through the pool.")
     yield _counter("copied_bytes", traffic.copied_bytes, "Bytes of storages copied into the pool.")

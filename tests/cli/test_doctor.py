@@ -1,4 +1,4 @@
-"""Each verdict is brought about by breaking the thing itself. tests/cuda has the checks of a GPU."""
+"""The doctor command. Each test really breaks what a check tries. The GPU checks are tested in tests/cuda."""
 
 import ctypes
 import json

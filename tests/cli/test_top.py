@@ -1,4 +1,4 @@
-"""The viewer is the test's own process, or a program of its own. Other pools on the machine are ignored."""
+"""The top command, run in the test's process or as a program. Other pools on the machine are ignored."""
 
 import errno
 import fcntl

@@ -55,7 +55,7 @@ def test_what_a_process_with_no_logging_met_is_logged_by_another(fork, tmp_path)
 def test_a_recovery_is_logged_once_with_no_call_to_stats(fork, tmp_path):
     with logged_to(tmp_path / "log") as lines:
         kept = []
-        while not lines():  # growth sweeps, unless it did a moment ago
+        while not lines():  # growing the pool looks for dead members, unless it did a moment ago
             finish(start(fork, die_holding), exitcode=-9)
             kept.append(mp.empty(MIB))
         finish(start(fork, die_holding), exitcode=-9)

@@ -1,4 +1,4 @@
-"""Reading settings as people type them."""
+"""Parsing settings from arguments and environment variables, and printing sizes."""
 
 import contextlib
 import math
@@ -59,14 +59,14 @@ _SETTINGS = {
 
 
 def from_arguments(**values: object) -> dict[str, int]:
-    """The fields for those arguments that are not None."""
+    """Values for the fields of ``zl_settings_t``, from those arguments that are not None."""
     return {
         field: parse(values[name], name) for name, (field, parse) in _SETTINGS.items() if values.get(name) is not None
     }
 
 
 def from_environment() -> dict[str, int]:
-    """The fields for those ZEROLINK_* variables that are set."""
+    """Values for the fields of ``zl_settings_t``, from those ZEROLINK_* variables that are set."""
     fields = {}
     for name, (field, parse) in _SETTINGS.items():
         variable = f"ZEROLINK_{name.upper()}"

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def plain_console() -> Console:
-    """A console that takes no string for markup, and survives characters that the output's encoding lacks."""
+    """A console that never reads a string as markup, and survives characters that the output's encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return Console(markup=False, emoji=False, highlight=False)

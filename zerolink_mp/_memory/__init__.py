@@ -1,4 +1,4 @@
-"""The pool: members, leases, limits, statistics, names and the locker. It knows bytes, not tensors."""
+"""The pool: members, leases, limits, statistics, names and the locker. It deals in bytes, not tensors."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ __all__ = ["block_with", "check", "collect", "home", "start", "start_new_family"
 
 
 def start() -> bool:
-    """Gives this process a home pool. False if there can be none, and then nothing else here may be called."""
+    """Gives this process a pool to allocate from. If that fails it returns False, and nothing here may be called."""
     if native is None:
         return False
     try:
@@ -35,7 +35,7 @@ def block_with(data: bytes | memoryview) -> "native.Lease":
 
 
 def collect() -> None:
-    """Takes back what ended processes held, and leaves the pools of other programs that we no longer use."""
+    """Ends the holds of dead processes, and unmaps the pools of other programs that this one no longer uses."""
     arguments.settle()
     lib.zl_close_idle_pools()
     home().sweep()

@@ -1,4 +1,7 @@
-"""Tickets for the arguments of a starting process. They end with that process, if it never claims them."""
+"""The tickets that keep the blocks in a starting process's arguments until it has unpickled them.
+
+If the process ends without doing so, its parent retires the tickets, so that the blocks can be freed.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,13 @@ _pending: set[weakref.finalize[..., Any]] = set()
 
 
 def _retire(parent_pid: int, handles: list[bytes]) -> None:
-    if os.getpid() == parent_pid:
+    if os.getpid() == parent_pid:  # a forked child inherits the finalizer, and must not act on it
         for handle in handles:
             native.retire(handle)
 
 
 def end_with_process(popen: object, handles: list[bytes]) -> None:
+    """Retires the tickets in `handles`, which may still grow, once `popen` has ended or been collected."""
     settle()
     finalizer = weakref.finalize(popen, _retire, os.getpid(), handles)
     finalizer.atexit = False  # a child may outlive us, and not have read its arguments yet

@@ -30,7 +30,7 @@ class Traffic:
 class Member:
     slot: int
     pid: int
-    """0 for what a forked child inherited when it could not join."""
+    """0 for the row that holds what forked children inherited if they could not become members."""
     alive: bool
     held_bytes: int
     held_blocks: int
@@ -42,7 +42,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Backlog:
-    """What waits in one place. Only a queue's messages are in the pool; of other channels we see just the tensors."""
+    """What waits unread in one channel, or is published as one snapshot.
+
+    Only a queue keeps its messages in the pool. For any other channel, only the tensors in them can be counted.
+    """
 
     id: str
     kind: Kind
@@ -53,12 +56,12 @@ class Backlog:
     size_bytes: int
     holders: int
     pids: tuple[int, ...]
-    """The first few of the `holders`."""
+    """The pids of the first few of the `holders`."""
 
 
 @dataclass(frozen=True)
 class Census:
-    """Counts are since the pool was made, over all the processes that it has had. Lists have the largest first."""
+    """Counts cover the pool's whole life and all its members, past and present. Lists have the largest first."""
 
     traffic: Traffic = Traffic()
     leases_recovered: int = 0
@@ -123,9 +126,10 @@ def _backlog(row: Any) -> Backlog:
 
 
 def take(pool: MemoryPool, *, locked: bool = False) -> Census:
-    """Takes no lease. Unless `locked`, it takes no lock either and stores nothing in the pool.
+    """Reads the pool without taking a hold on any block.
 
-    With `locked`, the totals are read under the pool's lock, so that no counter is ever seen to go back.
+    By default it takes no lock and writes nothing: the totals come from a glimpse, which is a private copy of the
+    pool's header and members. With `locked` they are read under the pool's lock, so that no counter seems to decrease.
     """
     with (
         _owned(lib.zl_glimpse(pool.c), lib.zl_free_glimpse) as glimpse,

@@ -76,7 +76,7 @@ def find(pool_id: int) -> int | None:
 
 
 def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
-    """A descriptor for the pool that a handle names."""
+    """A descriptor for the pool that a received handle names, from its sender or else from any other process."""
     fd = refusal = None
     try:
         fd = open_at(f"/proc/{sender_pid}/fd/{sender_fd}", pool_id)

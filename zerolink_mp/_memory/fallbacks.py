@@ -1,6 +1,7 @@
 """Counting what did not take the usual path, and logging each cause once in a job.
 
-The C code cannot log, so it only counts in the pool. Python's slow paths look at the counts and log for it.
+The counters are in the pool. The C code cannot log, so it only counts. Python logs those causes later, at moments that
+are slow anyway, such as when the pool grows.
 """
 
 import enum
@@ -48,7 +49,10 @@ def count_integrity_failure() -> None:
 
 
 def _log_once(pool: MemoryPool, counter: int, level: int, message: str) -> None:
-    """Logs if the counter is above 0 and no process has logged it. A process whose log nobody sees does not count."""
+    """Logs if the counter is above 0 and no process has logged it yet.
+
+    If this process's logging would discard the message, it leaves the message to another process.
+    """
     heard = logger.isEnabledFor(level) and (level >= logging.WARNING or logger.hasHandlers())
     if heard and lib.zl_first_to_log(pool.c, counter):
         logger.log(level, message)
@@ -62,7 +66,7 @@ def _log_fallback(pool: MemoryPool, reason: Fallback) -> None:
 
 
 def log_fork() -> None:
-    """Looks at one counter only: right after a fork, each page that the parent touches must be copied."""
+    """Runs in the parent after a fork. It checks one counter only, since each page it writes to now must be copied."""
     if (pool := family.home_so_far()) is not None:
         _log_fallback(pool, Fallback.fork_without_membership)
 
@@ -70,7 +74,8 @@ def log_fork() -> None:
 def log_causes() -> None:
     """Logs what was counted in C, or in a process with no logging set up."""
     if (pool := family.home_so_far()) is not None:
-        # These two are no warnings: workers often end while they hold tensors, and Pool.terminate() kills them.
+        # These are routine, so not warnings: workers often end while they hold tensors, and Pool.terminate() kills
+        # them at any point.
         recovered = "recovered the leases of a process that ended while it held tensors (counted as leases_recovered)"
         repaired = "repaired the pool after a process died in the middle of a change, which was undone"
         _log_once(pool, lib.ZL_LEASES_RECOVERED, logging.INFO, recovered)

@@ -1,4 +1,7 @@
-"""The home pool: the one that a process allocates from, and shares with its parent and its children."""
+"""The home pool: the one that a process allocates from, and shares with its parent and its children.
+
+The processes that have the same home pool are a family.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from .._base.calls import Call
 from .._base.extension import lib, native
 from .pool import MemoryPool
 
-# Where a child that was not forked finds the descriptor. It is on `sys` because the child may never import us.
+# The attribute of `sys` in which a child of spawn or forkserver finds the pool's descriptor. It is not in this module
+# because the child may never import the package.
 _INHERITED = "_zerolink_mp_pool_fd"
 
 _home: MemoryPool | None = None
@@ -42,12 +46,12 @@ def home() -> MemoryPool:
 
 
 def exists() -> bool:
-    """Whether this process has a home pool. It has none where the package only stands in for torch's."""
+    """Whether this process has a home pool. It has none when the package falls back to torch.multiprocessing."""
     return _installed
 
 
 def home_so_far() -> MemoryPool | None:
-    """As `home`, but without making the choice."""
+    """The pool that this process has now, if any. Unlike `home`, this lets an inherited pool still replace it."""
     return _home
 
 
@@ -59,7 +63,11 @@ def start_new_family() -> None:
 
 
 def leave_if_shut_out() -> bool:
-    """A daemon that closes every descriptor, or changes user, before it has used the pool gets one of its own."""
+    """Starts a new home pool with the same settings if this process can no longer join its present one.
+
+    That happens to a daemon that closes every descriptor, or changes user, before it has used the pool. Returns whether
+    the pool was replaced.
+    """
     assert _home is not None
     fd = _home.descriptor()
     if lib.zl_is_member(_home.c) or (fd is not None and os.geteuid() in (0, os.fstat(fd).st_uid)):
@@ -71,7 +79,11 @@ def leave_if_shut_out() -> bool:
 
 
 class _PoolForChild:
-    """Hands the descriptor to a starting child, before it imports ``__main__`` and with the standard library alone."""
+    """Unpickling this in a starting child stores the pool's descriptor in the child's `sys`.
+
+    That happens before the child imports ``__main__``. The pickle names only the standard library, so that it does not
+    make the child import this package or torch.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         home()

@@ -1,4 +1,9 @@
-"""What happens when the warm pages do not suffice: sweep, grow, give back the cache, and at last refuse."""
+"""Allocating when the pool's warm pages do not suffice, and warming pages in advance.
+
+A free page is warm if it already has memory behind it, and the warm pages are the pool's cache. An allocation that
+finds none takes back what dead processes held, then grows the pool, then gives back the cache and tries again, and only
+then raises.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +28,14 @@ def _attempt(pool: MemoryPool, nbytes: int, kind: int) -> native.Lease | int:
     result = native.try_allocate(pool.address, nbytes, kind, False)
     if result != lib.ZL_COLD:
         return result
-    # A small message is let through without the look at the headroom: it may be the one that reports the shortage.
+    # A small message skips the check for free memory, because it may be the one that reports the shortage.
     if (kind == lib.ZL_DATA or nbytes > lib.ZL_ERRAND_BYTES) and not _has_headroom(nbytes):
         return int(lib.ZL_NO_MEMORY)
     return native.try_allocate(pool.address, nbytes, kind, True)
 
 
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
+    """The C code calls this when it cannot allocate from warm pages."""
     moved = kind != lib.ZL_MESSAGE and family.leave_if_shut_out()
     pool = family.home() if moved else MemoryPool(pool_address)
     arguments.settle()
@@ -89,7 +95,7 @@ def _can_warm(pool: MemoryPool, nbytes: int) -> bool:
 
 
 def _warm(pool: MemoryPool, nbytes: int) -> int:
-    """Looks at the headroom before each huge page, since the program goes on allocating meanwhile."""
+    """Returns a C status. It checks for free memory before each huge page, since the program allocates meanwhile."""
     progress, status = filled("zl_reserve_t", lib.zl_reserve_start, pool.c, nbytes), 0
     while progress.pages_left and not status:
         if (status := lib.zl_reserve_step(pool.c, progress, False)) == lib.ZL_COLD:

@@ -1,7 +1,7 @@
 """How much memory the machine and this process's cgroups allow.
 
-A memfd has no size limit that would refuse a write, so this is all that stands between a growing pool and the OOM
-killer. It is a look, not a reservation: others may take the memory a moment later.
+A write to a memfd does not fail when memory runs out: the OOM killer ends a process instead. So the pool checks these
+figures before it grows. Checking reserves nothing, and others may take the memory a moment later.
 """
 
 import functools
@@ -50,7 +50,7 @@ def _field(text: str, label: str) -> int | None:
 
 @functools.cache
 def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
-    """Our memory cgroup and its ancestors, in either version of the interface, as far as they set a limit."""
+    """Those of this process's memory cgroup and its ancestors that set a limit, under cgroup v1 or v2."""
     paths = {}
     for line in _read(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

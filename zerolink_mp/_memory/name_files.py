@@ -4,7 +4,8 @@ So a name needs no server and no place in a shared namespace, which another user
 publisher however that ends, and can be read while the publisher is busy or stopped. Who may read it is the kernel's
 decision, and a reader believes only a file that its own user owns.
 
-The first byte is the state, and JSON follows. The state is written last, and nothing else ever changes.
+The first byte is the state, and JSON follows. A record is standing while it is in force, and ended once it has been
+withdrawn or replaced. The state is written last, and nothing else ever changes.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ class Record(NamedTuple):
     scope: bytes
     """The handle of the snapshot's scope."""
     ticket: bytes
-    """The same with the ticket that keeps the snapshot while the name stands. Claiming it ends that ticket."""
+    """Another handle of that scope, with the ticket that keeps the snapshot. Claiming it ends the ticket."""
     manifest: bytes
 
 
@@ -56,12 +57,12 @@ def _move_past_streams(fd: int) -> int:
 
 
 def create(record: Record) -> int:
-    """Returns the descriptor, with which the record lasts."""
+    """Writes a standing record and returns its descriptor. The record can be found until that is closed."""
     fields = [_encode(record.name), record.scope, record.ticket, record.manifest]
-    # With the pid in the file's name, a copy of the descriptor in any other process counts for nothing.
+    # The pid is in the file's name so that a search can ignore copies of the descriptor in other processes.
     fd = memfd.create(_file_prefix(record.name) + os.readlink("/proc/self"))
     try:
-        if fd <= 2:  # the place of a closed standard stream, where stray output would land in the record
+        if fd <= 2:  # a standard stream was closed, and output meant for it would land in the record
             fd = _move_past_streams(fd)
         os.fchmod(fd, 0o600)
         with open(fd, "wb", closefd=False) as file:
@@ -109,7 +110,10 @@ def _read(fd: int, path: str) -> Found | None:
 
 
 def search(name: str | None) -> list[Found]:
-    """The records of one name or of all, oldest first. They are read after the slow walk, so that they are fresh."""
+    """The records of one name or of all, oldest first.
+
+    None is read until the slow walk of /proc is over, so that their states are as recent as possible.
+    """
     results = []
     for path, target in _links(name):
         if (fd := _open(path, target)) is not None:
@@ -121,7 +125,7 @@ def search(name: str | None) -> list[Found]:
 
 
 def end_found(found: Found) -> None:
-    """Ends a record of any process, unless another has taken its place."""
+    """Ends a record, whichever process published it, unless its path now leads to another record."""
     if (fd := _open(found.path, _LINK_PREFIX + _file_prefix(found.record.name))) is not None:
         try:
             if _read(fd, found.path) == found:

@@ -1,11 +1,13 @@
 """Which snapshot a name stands for, over all the processes of this user.
 
-The newest standing record wins. A publisher first makes its record stand and then ends all but the newest, so of two
-rivals at least one sees the other, and the name is never without a record in between.
+Each publication has a record (see `name_files`), which is standing until it is ended. The newest standing record of a
+name wins. A publisher first creates its own record and then ends all but the newest. So if two publish at once, at
+least one sees the other, and the name always has a standing record.
 
-A search is not atomic: it may pass the new record's place before it is there, and find the old one ended. So a process
-keeps one descriptor number for a name, on which it swaps records in one step, and keeps it even when a rival has ended
-its record. Two searches that find the same ended records then prove that none stood between them.
+A search of /proc is not atomic. It could pass a descriptor number just before the new record appears there, and then
+find the old record ended. So a process keeps one descriptor number for each name, and replaces the record on it in one
+step, with dup2. It keeps the number even after another publisher has ended its record. If two searches in a row then
+find the same ended records, no record was standing between them.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ class Snapshot(NamedTuple):
     scope: native.Lease
     """Owns a ticket on each block of the published object."""
     manifest: bytes
-    """The handle of the block that says how to put the others together."""
+    """The handle of the block that says how to rebuild the object from the other blocks."""
 
 
 @dataclasses.dataclass
@@ -64,7 +66,8 @@ def bind(name: str, snapshot: Snapshot) -> Record:
     try:
         _end_all_but_newest(name)
     except BaseException:
-        # The caller gets no handle to do this with. But a version that has replaced ours stays, or readers have none.
+        # The caller gets no record to unbind, so withdraw the name here. But if this record has replaced an earlier
+        # one of this process, keep it: readers would otherwise be left with no version.
         if is_first:
             unbind(record)
         raise
@@ -76,7 +79,8 @@ def _install(record: Record, anchor: native.Lease) -> None:
     place = old.fd if old is not None and old.is_open() else None
     fd, kept = name_files.create(record), False
     try:
-        # No call returns between this store and the swap, so Ctrl-C cannot part them.
+        # Python runs signal handlers after calls. There is no call between this assignment and the dup2, so Ctrl-C
+        # cannot come between them.
         _entries[record.name] = _Entry(record, anchor, fd if place is None else place, os.fstat(fd))
         kept = place is None
         if place is not None:
@@ -94,7 +98,8 @@ def _end_all_but_newest(name: str) -> None:
     rivals = [other for other in found if other.standing and other.record.stamp < found[-1].record.stamp]
     for rival in rivals:
         name_files.end_found(rival)
-        # If its pool is out of reach, the memory goes when its publisher closes the publication or ends.
+        # Claiming the ticket ends it, which lets the old snapshot be freed. If its pool is out of reach, that waits
+        # until its publisher closes the publication or ends.
         with contextlib.suppress(HandleError, PoolExhaustedError, OSError):
             native.claim(rival.record.ticket, lib.ZL_SCOPE)
     if rivals:
@@ -102,7 +107,7 @@ def _end_all_but_newest(name: str) -> None:
 
 
 def unbind(record: Record) -> None:
-    """Does nothing if the name has been bound again, or in a process other than the one that bound it."""
+    """Withdraws the record. Does nothing if this process did not bind it, or has bound the name again."""
     with _lock:
         if (entry := _entries.get(record.name)) is None or entry.record != record:
             return

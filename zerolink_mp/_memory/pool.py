@@ -48,7 +48,7 @@ class MemoryPool:
     @classmethod
     def create(cls) -> "MemoryPool":
         chosen = settings.from_environment()
-        # Address space is free, and plenty of it keeps a long run available however the rest is cut up.
+        # Address space costs nothing. With plenty of it, a large block finds room however fragmented the rest is.
         wanted = max(_MIN_SPACE_BYTES, 16 * machine.physical_bytes())
         allowed = machine.mappable_bytes()
         failure = OSError("ulimit -f or ulimit -v leaves no room for a pool")
@@ -68,7 +68,7 @@ class MemoryPool:
 
     @classmethod
     def open(cls, fd: int) -> "MemoryPool":
-        """Takes over `fd`."""
+        """Maps an existing pool, and takes ownership of `fd`."""
         return cls._from(lib.zl_open, fd)
 
     @classmethod
@@ -95,6 +95,7 @@ class MemoryPool:
         lib.zl_set_settings(self.c, changes("zl_settings_t", fields))
 
     def sweep(self) -> None:
+        """Ends the holds of dead members. Finding those needs the descriptor, so a closed one is replaced first."""
         self.descriptor()
         lib.zl_sweep(self.c, True)
 
@@ -108,7 +109,7 @@ class MemoryPool:
         return filled("zl_stats_t", lib.zl_stats, self.c)
 
     def holders(self, device: int) -> list[Holder]:
-        """Who holds blocks on the device or on ``ZL_HOST``, most first. A block counts for each of its holders."""
+        """The members that hold blocks on a device or on ``ZL_HOST``, largest first. A block counts for each holder."""
         rows = ffi.new("zl_holder_t[]", lib.ZL_MAX_MEMBERS)
         found = rows[0 : lib.zl_holders(self.c, device, rows)]
         return sorted((Holder(row.pid, row.held_bytes) for row in found), key=lambda holder: -holder.held_bytes)

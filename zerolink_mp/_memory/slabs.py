@@ -1,4 +1,8 @@
-"""The records of GPU slabs and pinned slabs. Nothing here calls CUDA, so any process may read and trim them."""
+"""The pool's records of slabs: the GPU or pinned allocations that blocks are cut from.
+
+Nothing here calls CUDA, so any process may read the records and retire empty slabs. A `device` is the pool's own number
+for a GPU, or ``ZL_PINNED``.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ _KEY_PREFIX = "slab/"
 _lockers: dict[tuple[int, int], Locker] = {}
 
 settle: Callable[[], None] | None = None
-"""Once this process uses CUDA: releases the dropped blocks whose GPU work is done, and lets go of retired slabs."""
+"""Set once this process uses CUDA. It releases dropped blocks whose GPU work is done, and unmaps retired slabs."""
 
 
 def record(pool: MemoryPool, device: int) -> Any:
@@ -43,7 +47,7 @@ def gpus(pool: MemoryPool) -> Iterator[tuple[int, Any]]:
 
 
 def add_gpu(pool: MemoryPool, uuid: bytes, total_bytes: int) -> int:
-    """The pool's number for a GPU."""
+    """Records a GPU unless the pool knows it already, and returns the pool's number for it."""
     limits = {"limit_bytes": total_bytes, "cache_limit_bytes": min(total_bytes // 8, 2 << 30)}
     wanted, device = ffi.new("zl_device_t *", limits), ffi.new("uint32_t *")
     ffi.memmove(wanted.uuid, uuid, len(uuid))
@@ -63,7 +67,7 @@ def info(slab: native.Lease) -> Any:
 
 
 def plans(nbytes: int, granularity_bytes: int) -> list[tuple[int, int]]:
-    """The size and the use of each new slab that could serve a block, the best first."""
+    """The new slabs that could serve a block, best first: the size of each, and whether other blocks may share it."""
     fitted = -(-nbytes // granularity_bytes) * granularity_bytes
     if nbytes > SLAB_BYTES // 2 or SLAB_BYTES % granularity_bytes:
         return [(fitted, lib.ZL_SLAB_FITTED)]
@@ -114,7 +118,7 @@ def locker(pool: MemoryPool) -> Locker:
 
 
 def close_locker(pool: MemoryPool) -> None:
-    """For a pool that this process is about to leave."""
+    """Closes this process's side of the locker. Call it before leaving the pool."""
     for key in [key for key in _lockers if key[0] == pool.id]:
         _lockers.pop(key).close()
 
@@ -124,7 +128,10 @@ def key_of(slab: native.Lease) -> str:
 
 
 def drop_unwanted_descriptors(pool: MemoryPool) -> None:
-    """Also those of a member that died while it made or retired a slab. A descriptor keeps its GPU memory."""
+    """Drops from the locker each descriptor whose slab is gone, since an open descriptor keeps its GPU memory.
+
+    That includes any left by a member that died while it made or retired a slab.
+    """
     from .locker import LockerError
 
     # Where no locker can start, there is nothing to drop.
@@ -148,7 +155,7 @@ def devices(pool: MemoryPool) -> list[int]:
 
 
 def give_back(pool: MemoryPool, devices: Iterable[int], everything: bool) -> None:
-    """As `trim`, after the releases that are due, and with this process's own part of the unmapping."""
+    """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process."""
     if settle:
         settle()
     if sum([trim(pool, device, everything) for device in devices]) and settle:

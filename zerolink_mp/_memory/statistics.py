@@ -12,7 +12,7 @@ from .pool import MemoryPool
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """One moment of a pool, over all its processes."""
+    """A pool's figures at one moment, over all its processes."""
 
     __module__ = "zerolink_mp"
 
@@ -57,7 +57,7 @@ def of_host(pool: MemoryPool) -> Stats:
 
 
 def of_gpu(pool: MemoryPool, record: Any) -> Stats:
-    """One GPU's figures. Fallbacks are counted by pool, so these are those of all its GPUs together."""
+    """One GPU's figures. Fallbacks are not counted by GPU, so they are the total for all the pool's GPUs."""
     return _stats(pool, record, record, "cuda_")
 
 

@@ -1,4 +1,4 @@
-"""The locker, with real processes, descriptors and signals. A bare memfd plays the pool."""
+"""The locker, with real processes, descriptors and signals. A bare memfd stands in for the pool."""
 
 import contextlib
 import fcntl

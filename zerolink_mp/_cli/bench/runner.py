@@ -48,7 +48,7 @@ class Result:
 
 
 def _heats(plan: Plan) -> Iterator[tuple[Row, list[Contestant]]]:
-    """Each row of each round, with its contestants in running order. They take turns to go first."""
+    """A heat is one row in one round. Each comes with its contestants in order, and they take turns to go first."""
     for round_index in range(plan.rounds):
         everyone = round_index == 0 or plan.repeat_all
         present = [contestant for contestant in plan.contestants if everyone or not contestant.single_round]

@@ -1,6 +1,6 @@
 """``doctor``: what works on this machine, found out by trying it.
 
-``host`` and ``gpu`` hold the checks, and ``trial`` runs each in a process of its own.
+``host`` and ``gpu`` define the checks, and ``trial`` runs each in a process of its own.
 """
 
 import argparse

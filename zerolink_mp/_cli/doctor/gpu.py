@@ -1,4 +1,4 @@
-"""The checks of the CUDA driver. All but the first make a context on each GPU."""
+"""The checks of the CUDA driver. All but `driver` make a CUDA context on each GPU."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ def driver() -> Finding:
     try:
         gpus, version = vmm.devices(), _driver.call("cuDriverGetVersion")
     except vmm.CudaError as error:
-        # The errors of the driver's layer end with their remedies.
+        # A CudaError's text ends with its remedy, so these findings need none of their own.
         if torch.cuda.is_available():
             return Finding(Status.FALLBACK, f"Torch has a GPU, but CUDA tensors go torch's own way. {error}")
         if os.path.exists("/dev/nvidiactl"):

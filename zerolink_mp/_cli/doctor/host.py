@@ -95,12 +95,13 @@ def _add_one(inbox: Any, replies: Any) -> None:
 
 
 def transfer() -> Finding:
-    """The receiver starts before the tensor exists, so it can only have it from the queue."""
+    """The receiver starts before the tensor exists, so it cannot have inherited the tensor's memory."""
     inbox, tensor_items = _CONTEXT.Queue(), 1 << 16
     receiver, replies = _start(_add_one, inbox)
     try:
         tensor = torch.arange(tensor_items, dtype=torch.int32)
-        # Torch's queue would share it on a thread of its own, and keep a failure to itself.
+        # Without a pool, share the tensor here. Torch's queue would do so in its feeder thread, where a failure
+        # does not reach the caller.
         inbox.put(tensor if devices.host.pools_tensors else tensor.share_memory_())
         if failure := replies.recv():
             return Finding(Status.FAILED, f"The receiver failed with {failure}", _SANDBOX_REMEDY)
@@ -191,7 +192,7 @@ def memory() -> Finding:
 
 
 def _huge_bytes_at(address: int) -> int:
-    """What the kernel says that it maps with huge pages, in the mapping around `address`."""
+    """How many bytes of the mapping that contains `address` the kernel maps with huge pages."""
     inside = False
     for line in Path("/proc/self/smaps").read_text(errors="replace").splitlines():
         if bounds := re.match(r"([0-9a-f]+)-([0-9a-f]+) ", line):

@@ -44,7 +44,7 @@ def _failure(error: Exception) -> Finding:
 def _try(check: Check, answer: Connection, timeout_seconds: float) -> None:
     if START_METHOD == "fork":
         os.setpgid(0, 0)
-        # A health check's runner kills only the doctor.
+        # If the doctor is killed, as by a container's health check, nothing else would end this process group.
         signal.signal(signal.SIGALRM, lambda number, frame: os.killpg(0, signal.SIGKILL))
         signal.alarm(math.ceil(timeout_seconds) + 1)
     try:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _reports(interval_seconds: float, pid: int | None) -> Iterator[document.Document]:
-    """The first has no rates."""
+    """A report after each interval. The first comes at once and has no rates, which need two readings."""
     before: dict[int, sampling.Reading] = {}
     while True:
         readings, unreadable = sampling.read_pools(pid)

@@ -42,7 +42,7 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
     seconds = reading.at_seconds - earlier.at_seconds if earlier else None
     sent_before = {(member.slot, member.pid): member.traffic for member in before.members}
     queues_before = {queue.id: queue for queue in before.queues}
-    # Only a process that has the pool open lends a member its name: a pid alone may have been reused.
+    # Name a member only after a process that has the pool open. Any other process with that pid has merely reused it.
     known = {process.own_pid: (pid, process) for pid, process in reading.processes.items()}
 
     def identify(own_pid: int, alive: bool = True) -> tuple[int, Process]:

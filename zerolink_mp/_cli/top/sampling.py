@@ -18,9 +18,9 @@ _COMMAND_BYTES = 1024
 class Process(NamedTuple):
     name: str
     command: str
-    """Both are as the process gave them, so not fit for a terminal."""
+    """The process chose its `name` and `command`, so escape both before printing them."""
     own_pid: int
-    """Its pid as it sees it, and as the pool has it. That differs from ours if it runs in a container."""
+    """Its pid in its own PID namespace, which the pool records. In a container, that is not the pid that we see."""
 
 
 class Reading(NamedTuple):
@@ -62,7 +62,10 @@ def _take_census(pool_id: int, paths: list[str]) -> census.Census | None:
 
 
 def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Unreadable]]:
-    """By pool id. The viewer's own descriptors count for nothing, which leaves out the pool that its import made."""
+    """The readings by pool id, and the pools that could not be read.
+
+    This process's own descriptors are ignored, which leaves out the pool that it made by importing the package.
+    """
     paths: dict[int, dict[int, str]] = collections.defaultdict(dict)
     for pool_id, path in discovery.open_descriptors():
         if (pid := int(path.split("/")[2])) != os.getpid():

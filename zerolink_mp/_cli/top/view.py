@@ -1,4 +1,4 @@
-"""A report on the terminal. It fits 80 columns, and uses what more there is for command lines."""
+"""A report on the terminal. It fits 80 columns, and gives any further width to the processes' command lines."""
 
 import contextlib
 import os
@@ -18,8 +18,8 @@ from .document import Document
 
 _CHANNELS = {"pool_or_loader": "pool, loader", "pipe": "pipe", "pipe_of_ended_sender": "sender ended"}
 _TROUBLES = ("leases_recovered", "repairs", "integrity_failures")
-_POOL_LINES = 8  # at the least
-_ENOUGH_ROWS = 6
+_POOL_LINES = 8  # the fewest lines that a pool takes on the screen
+_ENOUGH_ROWS = 6  # once tables are cut down to this, whole pools are left out instead
 
 
 def _count(value: float | None) -> str:
@@ -43,7 +43,7 @@ def _size(nbytes: float | None) -> str:
 
 
 def _table(widths: dict[str, int], last: str, rows: list[list[str]], most_rows: int | None) -> Iterator[RenderableType]:
-    """Numbers keep their width, so that a live view stands still. The last column gets what is left."""
+    """Columns of numbers have fixed widths, so that a live view does not shift. The last column gets what is left."""
     numbers = [Column(name, justify="right", no_wrap=True, width=width) for name, width in widths.items()]
     rest = Column(last, no_wrap=True, overflow="ellipsis", ratio=1)
     table = Table(*numbers, rest, box=None, pad_edge=False, expand=True)
@@ -63,7 +63,7 @@ def _who(process: Document) -> str:
     if not process["alive"]:
         return "(ended; not yet taken back)"
     program, _, arguments = process["command"].partition(" ")
-    # A name is worth showing only where the process has chosen one.
+    # A process's name is by default the start of its program's. Show it only if the process has renamed itself.
     program = os.path.basename(program)
     return f"{program if program.startswith(process['name']) else process['name']} {arguments}".strip() or "?"
 
@@ -162,7 +162,7 @@ def _fitted(console: Console, report: Document) -> Group:
 
 
 def show_live(console: Console, reports: Iterable[Document]) -> None:
-    """Until Ctrl-C, which is the usual way out. A `kill` leaves the terminal as it was, too."""
+    """Redraws until Ctrl-C, which is the normal way to end. SIGTERM also restores the terminal."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
         for report in reports:

@@ -1,4 +1,4 @@
-"""A member's side of the locker: it starts one on first need, and refills a new one when the last is killed."""
+"""A member's side of the locker. It starts a locker when one is first needed, and refills a new one after a kill."""
 
 import contextlib
 import os
@@ -27,8 +27,8 @@ class LockerError(RuntimeError):
 class Locker:
     """File descriptors under text keys, shared by the members of one pool.
 
-    `pool_fd` is the pool's memfd, and must stay open while this object is in use. The locker process ends when no
-    process locks a byte of it. Making this object starts nothing.
+    `pool_fd` is the pool's memfd, and must stay open while this object is in use. Each member locks a byte of that
+    file, and the locker process ends when no byte is locked. Making this object starts nothing.
 
     A member keeps its own copy of each descriptor that it has put or got, until the key is dropped or replaced by
     anyone, or until `forget`. A thread watches the locker meanwhile, and refills the next one from these copies.
@@ -185,11 +185,12 @@ class Locker:
 
     def _start(self) -> None:
         with contextlib.ExitStack() as cleanup:
-            # A new description: ours might carry a member's lock, which the locker would keep alive and not see.
+            # Open the pool anew. Our own open file description might carry a member's lock. A locker that shared it
+            # would keep that lock in force after the member's death, and could not see the lock itself.
             pool = cleanup.enter_context(open(f"/proc/self/fd/{self._pool_fd}", "rb", buffering=0))
             if not server.has_members(pool.fileno()):
                 raise LockerError("The pool has no living member, so a locker would end at once. Join the pool first.")
-            # Not a pipe, whose end of file a concurrent fork could put off for ever.
+            # Errors go to a file. A pipe might never reach end of file, if another thread forked while it was open.
             errors = cleanup.enter_context(open(memfd.create("zerolink-locker-errors"), "rb"))
             command = [sys.executable, "-I", "-S", os.path.abspath(server.__file__), self._name]
             try:

@@ -23,7 +23,8 @@ Message = dict[str, Any]
 MAX_KEY_LENGTH = 1024
 _PROTOCOL_VERSION = 1
 _PACKET_BYTES = 65536
-# A byte for each member, and then one that every process which has the pool shares, since it may yet receive.
+# The bytes of the pool's file whose locks show that it is in use. Each member locks one. The last is locked by every
+# process that has the pool open, since it may yet receive a tensor.
 _FIRST_MEMBER_BYTE, _MEMBER_BYTES = 1, 1024
 _MEMBER_CHECK_SECONDS = 0.1
 _REMEMBERED_DROPS = 65536
@@ -43,6 +44,7 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
+# socket.send_fds and socket.recv_fds would do, but they ignore their flags.
 def send(connection: socket.socket, message: Message, fd: int | None = None) -> None:
     rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))]
     connection.sendmsg([json.dumps(message).encode()], rights, socket.MSG_NOSIGNAL)
@@ -171,7 +173,7 @@ class _Server:
             try:
                 send(watcher, {"key": key, "stamp": stamp})
             except OSError:
-                # Dead or far behind. A living one reconnects, and learns what is stale as it refills.
+                # The watcher is dead or far behind. If alive it reconnects, and learns what is stale as it refills.
                 self._disconnect(watcher)
 
     def _page(self, start: str) -> Message:
@@ -186,7 +188,10 @@ class _Server:
 
 
 def main(name: str, pool_fd: int) -> None:
-    """Exit once a locker has the name. Binding decides between rivals, and the winner serves in an orphaned child."""
+    """Returns as soon as some locker has the name.
+
+    If several start at once, only one can bind the socket. That one forks, and its child goes on to serve.
+    """
     import resource  # not on Windows, where this module must still import
 
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -10,7 +10,9 @@ from .payloads import CorruptMessageError
 from .timing import Effort, Figures, seconds_per_operation
 from .transports import Channel, QueueChannel, Transport
 
-_STAMPS = 7  # a prime, so that a block reused at the rhythm of the queue's bound shows another message's stamp
+# Each message is filled with one of this many values, in turn. It is a prime, so that two messages that are a queue's
+# length apart differ, and a block that is reused too early is noticed.
+_STAMPS = 7
 
 
 def _produce(control: Connection, channel: Channel, size_bytes: int) -> None:
@@ -22,7 +24,7 @@ def _produce(control: Connection, channel: Channel, size_bytes: int) -> None:
 
 
 def stream(transport: Transport, effort: Effort, size_bytes: int, depth: int, mode: str) -> Figures:
-    """The receiver copies each tensor's last byte to a log on the GPU, so that checking makes it wait only once."""
+    """The receiver copies each tensor's last byte to a log on the GPU, so it waits for the GPU only once a pass."""
     os.environ["ZEROLINK_CUDA"] = mode
     queue = QueueChannel(transport.context.Queue(depth))
     with helper(transport, _produce, queue, size_bytes) as producer:  # forked before this process starts CUDA

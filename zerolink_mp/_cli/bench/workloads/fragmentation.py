@@ -16,7 +16,7 @@ _LIVE_TENSORS = 128
 
 
 def _memfd_bytes() -> int:
-    """The kernel's count of the pool's memory, which has the records in it and takes nothing on the pool's word."""
+    """The pool's memory as the kernel counts it. Unlike ``stats()``, that includes the pool's own records."""
     # The listing includes its own descriptor, which is closed by the time that it is looked at.
     links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
     files = [link.stat() for link in links if str(link.readlink()).startswith("/memfd:")]

@@ -15,7 +15,7 @@ def _serve(target: Callable[..., None], control: Connection, *arguments: Any) ->
     try:
         target(control, *arguments)
     except Exception:
-        # The measuring process waits with no timeout, since one would be part of what is timed.
+        # End the measuring process, or it would hang: it waits with no timeout, since one would add to the time.
         traceback.print_exc()
         os.kill(os.getppid(), signal.SIGTERM)
 
@@ -30,7 +30,7 @@ def _fail_if_a_helper_crashed(*_: object) -> None:
 
 
 def orders(control: Connection) -> Iterator[Any]:
-    """In a helper: report that it is ready, then yield each order until it is dismissed."""
+    """In a helper: report that it is ready, then yield what the parent sends until that is None."""
     control.send("ready")
     return iter(control.recv, None)
 

@@ -37,7 +37,7 @@ def epoch(transport: Transport, effort: Effort) -> Figures:
         dataset,
         batch_size=_BATCH_SIZE,
         num_workers=_WORKERS,
-        # The standard library's context for everyone: the hook alone makes the difference.
+        # Every contestant gets the standard library's context, so that only our worker_init_fn differs.
         multiprocessing_context=transport.start_method,
         **transport.loader_options(),
     )

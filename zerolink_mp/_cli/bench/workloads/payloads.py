@@ -10,7 +10,8 @@ import torch
 
 PAGE_BYTES = 4096
 
-# A prime, so that a block reused at the rhythm of a queue's bound still shows another message's stamp.
+# Each message is filled with one of this many values, in turn. It is a prime, so that two messages that are a queue's
+# length apart differ, and a block that is reused too early is noticed.
 _STAMPS = 251
 
 BytesOf = Callable[[Any], Any]
@@ -34,7 +35,7 @@ class Payload(Protocol):
 
 @functools.cache
 def view_maker(size_bytes: int) -> Callable[[int], ctypes.Array[ctypes.c_char]]:
-    """Views that many bytes at an address."""
+    """A function that takes an address and returns a view of `size_bytes` there."""
     return (ctypes.c_char * size_bytes).from_address
 
 

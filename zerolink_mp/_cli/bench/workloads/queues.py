@@ -16,7 +16,7 @@ def _produce(control: Connection, channel: Channel, payload: Payload) -> None:
 
 
 def seconds_per_message(transport: Transport, effort: Effort, payload: Payload, depth: int) -> float:
-    """Time passes from the order to make the first message until the last one has been checked."""
+    """The clock runs from the request for the first message until the last one has been checked."""
     channel = transport.channel(payload, depth)
     with helper(transport, _produce, channel, payload) as producer:
         get, check = channel.receiver(), payload.checker(channel.bytes_of)

@@ -13,7 +13,7 @@ from .payloads import Payload, tensor_bytes
 
 
 class UnfairMeasurementError(Exception):
-    """The figure would not be that of the contestant whose name it carries."""
+    """The measurement did not use only the transport that it would be reported under."""
 
 
 class Channel(Protocol):
@@ -96,6 +96,6 @@ class Zerolink(Transport):
             raise UnfairMeasurementError(f"a tensor was not in the pool, so this was not the C path. {self._REMEDY}")
 
     def audit_run(self) -> None:
-        # The count covers the whole pool, so it vouches for the messages that were not looked at one by one.
+        # The count covers the whole pool, so it also checks the messages that `audit_tensors` did not see.
         if fallbacks := self.mp.stats().fallbacks:
             raise UnfairMeasurementError(f"{fallbacks} tensors went torch's way and not the C path. {self._REMEDY}")
