@@ -76,7 +76,7 @@ def serve(package: Path, observed: int, profiling: bool, orders: Connection) -> 
     import zerolink_mp as mp
     from zerolink_mp import _memory, profiler
 
-    if not _memory.ENABLED or not Path(_memory.native.__file__).is_relative_to(package):
+    if not _memory.family.exists() or not Path(_memory.native.__file__).is_relative_to(package):
         sys.exit(f"the build in {package} is not in use. Unset ZEROLINK_DISABLE.")
     turns = transfers(mp)
     with profiler.profile() as trial:

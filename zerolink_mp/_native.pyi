@@ -1,4 +1,4 @@
-"""The compiled extension. `ffi` and `lib` are cffi's view of _native/zl.h; the rest comes from _native/python/."""
+"""The compiled extension. cffi makes `ffi` and `lib` from the C headers, and _native/python/ has the rest."""
 
 from typing import Any, final
 
