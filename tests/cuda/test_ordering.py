@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import threading
-import time
 import warnings
 import weakref
 
@@ -106,27 +105,47 @@ def test_a_feeder_thread_waits_for_the_callers_stream(mode):
     assert values(queue.get()) == [NEW]
 
 
+def put_and_see_it_held_back(queue, storage, monkeypatch):
+    """Call it during a capture. It returns once the feeder thread is polling for the capture's end."""
+    is_capturing, polls = _streams.is_capturing, []
+
+    def counting_polls(stream):
+        if (capturing := is_capturing(stream)) and threading.current_thread().name == "QueueFeederThread":
+            polls.append(stream)
+        return capturing
+
+    monkeypatch.setattr(_streams, "is_capturing", counting_polls)
+    queue.put(storage)
+    wait_until(lambda: len(polls) >= 10 or not queue.empty())
+    assert queue.empty(), "the storage was sent during the capture"
+
+
 @pytest.mark.tiers("sim")
-def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode):
+def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode, monkeypatch):
     queue, storage, other, side = multiprocessing.Queue(), new(MIB, OLD), new(MIB), Stream()
     standins.hold(side)
     with side:
         buffers.fill(storage, NEW)
     with Stream().capturing():
         buffers.fill(other, NEW)
-        queue.put(storage)
-        time.sleep(0.3)
+        put_and_see_it_held_back(queue, storage, monkeypatch)
+        assert standins.pending(side)
     assert values(queue.get(timeout=10)) == [NEW]
 
 
-def test_a_feeder_thread_outwaits_a_capture_on_the_storages_stream(mode):
+def test_a_feeder_thread_outwaits_a_capture_on_the_storages_stream(mode, tier, monkeypatch):
+    """The receiver must see the fill that was queued before the capture. The captured one never runs."""
     queue, storage, side = multiprocessing.Queue(), new(MIB, OLD), Stream()
+    assert values(storage) == [OLD]
     side.declare(storage)
-    with side.capturing():
+    if tier != "gpu":
+        standins.hold(side)
+    with side:
         buffers.fill(storage, NEW)
-        queue.put(storage)
-        time.sleep(0.3)
-    assert values(queue.get(timeout=10)) == [OLD]
+    with side.capturing():
+        buffers.fill(storage, OLD)
+        put_and_see_it_held_back(queue, storage, monkeypatch)
+    assert values(queue.get(timeout=10)) == [NEW]
 
 
 @on_standins
