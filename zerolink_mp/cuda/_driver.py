@@ -143,6 +143,12 @@ def context(ordinal: int) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
+def call_in(ordinal: int, name: str, *arguments: Any) -> Any:
+    """As `call`, with a device's primary context current."""
+    with context(ordinal):
+        return call(name, *arguments)
+
+
 def fd_handle_type() -> Any:
     return api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 

@@ -31,26 +31,22 @@ def current(ordinal: int) -> Stream:
 @functools.cache
 def private(ordinal: int) -> Stream:
     """A stream that waits for no other, and is never captured."""
-    with _driver.context(ordinal):
-        return ordinal, int(_driver.call("cuStreamCreate", _NON_BLOCKING))
+    return ordinal, int(_driver.call_in(ordinal, "cuStreamCreate", _NON_BLOCKING))
 
 
 def call_on(stream: Stream, name: str, *arguments: Any) -> Any:
     """For the driver functions whose first argument is a stream."""
-    with _driver.context(stream[0]):
-        return _driver.call(name, stream[1] or _LEGACY, *arguments)
+    return _driver.call_in(stream[0], name, stream[1] or _LEGACY, *arguments)
 
 
 def copy(target: int, source: int, nbytes: int, stream: Stream) -> None:
-    with _driver.context(stream[0]):
-        _driver.call("cuMemcpyAsync", target, source, nbytes, stream[1] or _LEGACY)
+    _driver.call_in(stream[0], "cuMemcpyAsync", target, source, nbytes, stream[1] or _LEGACY)
 
 
 def copy_to_peer(target: int, to: int, source: int, nbytes: int, stream: Stream) -> None:
     """`stream` is on the source's GPU."""
     there, here = _driver.primary_context(to), _driver.primary_context(stream[0])
-    with _driver.context(stream[0]):
-        _driver.call("cuMemcpyPeerAsync", target, there, source, here, nbytes, stream[1] or _LEGACY)
+    _driver.call_in(stream[0], "cuMemcpyPeerAsync", target, there, source, here, nbytes, stream[1] or _LEGACY)
 
 
 def named(streams: Iterable[Stream]) -> set[Stream]:
@@ -116,8 +112,7 @@ def synchronise_device(ordinal: int) -> bool:
     with addresses.gate:
         if torch_is_capturing():
             return False
-        with _driver.context(ordinal):
-            _driver.call("cuCtxSynchronize")
+        _driver.call_in(ordinal, "cuCtxSynchronize")
         return True
 
 
@@ -158,8 +153,7 @@ class Mark:
 
     def synchronise(self) -> None:
         if self._event is not None:
-            with _driver.context(self._ordinal):
-                _driver.call("cuEventSynchronize", self._event)
+            _driver.call_in(self._ordinal, "cuEventSynchronize", self._event)
 
     def spend_on(self, stream: Stream) -> None:
         """Makes `stream` wait. A wait takes the event as it is now, so the event can be recorded again at once."""

@@ -14,20 +14,18 @@ _PATTERN = bytes(range(256))
 
 def register(address: int, nbytes: int, ordinal: int) -> None:
     """Pins host memory for every GPU."""
-    with _streams.relaxed(), _driver.context(ordinal):
-        _driver.call("cuMemHostRegister", address, nbytes, _PORTABLE_AND_MAPPED)
+    with _streams.relaxed():
+        _driver.call_in(ordinal, "cuMemHostRegister", address, nbytes, _PORTABLE_AND_MAPPED)
     # A driver may keep pinned pages from forked children. These are shared, and the next epoch's workers fill them.
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), mmap.MADV_DOFORK)
 
 
 def unregister(address: int, ordinal: int) -> None:
-    with _driver.context(ordinal):
-        _driver.call("cuMemHostUnregister", address)
+    _driver.call_in(ordinal, "cuMemHostUnregister", address)
 
 
 def device_pointer(address: int, ordinal: int) -> int:
-    with _driver.context(ordinal):
-        return int(_driver.call("cuMemHostGetDevicePointer", address, 0))
+    return int(_driver.call_in(ordinal, "cuMemHostGetDevicePointer", address, 0))
 
 
 def _require(condition: bool, ordinal: int, lack: str) -> None:

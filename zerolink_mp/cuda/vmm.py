@@ -68,8 +68,7 @@ class Device:
 
     def free_bytes(self) -> int:
         """The memory that no process is using now. Asking creates this process's context on the device."""
-        with _driver.context(self.ordinal):
-            return int(_driver.call("cuMemGetInfo")[0])
+        return int(_driver.call_in(self.ordinal, "cuMemGetInfo")[0])
 
     def can_access(self, owner: "Device | int") -> bool:
         """Whether this device can be given access to memory on `owner`."""
@@ -178,13 +177,11 @@ class Allocation(_Resource):
         """A new file descriptor that keeps the memory alive, and that any process can import."""
         self._require_open()
         with _driver.context(self.device.ordinal):
-            return Descriptor(
-                int(_driver.call("cuMemExportToShareableHandle", self._handle, _driver.fd_handle_type(), 0))
-            )
+            fd = _driver.call("cuMemExportToShareableHandle", self._handle, _driver.fd_handle_type(), 0)
+            return Descriptor(int(fd))
 
     def _release(self) -> None:
-        with _driver.context(self.device.ordinal):
-            _driver.call("cuMemRelease", self._handle)
+        _driver.call_in(self.device.ordinal, "cuMemRelease", self._handle)
 
 
 class Reservation(_Resource):
@@ -223,8 +220,7 @@ class Reservation(_Resource):
     def _release(self) -> None:
         for mapping in tuple(self._mappings):
             mapping.close()
-        with _driver.context(self.device.ordinal):
-            _driver.call("cuMemAddressFree", self.address, self.size_bytes)
+        _driver.call_in(self.device.ordinal, "cuMemAddressFree", self.address, self.size_bytes)
 
 
 class Mapping(_Resource):
@@ -258,12 +254,10 @@ class Mapping(_Resource):
             grant.flags = getattr(api.CUmemAccess_flags, f"CU_MEM_ACCESS_FLAGS_{_ACCESS_FLAGS[access]}")
             grants.append(grant)
         if grants:
-            with _driver.context(self.device.ordinal):
-                _driver.call("cuMemSetAccess", self.address, self.size_bytes, grants, len(grants))
+            _driver.call_in(self.device.ordinal, "cuMemSetAccess", self.address, self.size_bytes, grants, len(grants))
 
     def _release(self) -> None:
-        with _driver.context(self.device.ordinal):
-            _driver.call("cuMemUnmap", self.address, self.size_bytes)
+        _driver.call_in(self.device.ordinal, "cuMemUnmap", self.address, self.size_bytes)
         self._reservation._mappings.discard(self)
 
 
@@ -271,8 +265,7 @@ def create(device: Device | int, size_bytes: int) -> Allocation:
     """Allocate uninitialised memory on `device`. It can be exported if the device `supports_export`."""
     owner = _resolve_for_size(device, size_bytes)
     properties = _driver.allocation_properties(owner.ordinal, owner.supports_export)
-    with _driver.context(owner.ordinal):
-        return Allocation(_driver.call("cuMemCreate", size_bytes, properties, 0), owner, size_bytes)
+    return Allocation(_driver.call_in(owner.ordinal, "cuMemCreate", size_bytes, properties, 0), owner, size_bytes)
 
 
 def import_allocation(device: Device | int, fd: Descriptor | int, size_bytes: int) -> Allocation:
@@ -300,9 +293,8 @@ def import_allocation(device: Device | int, fd: Descriptor | int, size_bytes: in
 def reserve(device: Device | int, size_bytes: int) -> Reservation:
     """Reserve addresses, aligned for `device`. This uses no device memory."""
     owner = _resolve_for_size(device, size_bytes)
-    with _driver.context(owner.ordinal):
-        address = _driver.call("cuMemAddressReserve", size_bytes, owner.granularity_bytes, 0, 0)
-        return Reservation(int(address), owner, size_bytes)
+    address = _driver.call_in(owner.ordinal, "cuMemAddressReserve", size_bytes, owner.granularity_bytes, 0, 0)
+    return Reservation(int(address), owner, size_bytes)
 
 
 @functools.cache
