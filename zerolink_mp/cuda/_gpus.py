@@ -12,6 +12,8 @@ from .._tensors import addresses, devices
 from . import _driver, _reaper, _torch, _trials, vmm
 
 _MODES = ("vmm", "sync", "torch")
+_NO_COUNTERS = "waits on the host for CUDA tensors, as with ZEROLINK_CUDA=sync"
+_NO_MOVES = "leaves the CUDA tensors that torch allocated to torch's own sharing"
 
 
 class Gpu(NamedTuple):
@@ -37,15 +39,6 @@ def number_of(ordinal: int) -> int:
     return slabs.add_gpu(home(), properties.uuid, properties.total_bytes)
 
 
-def _has_counters(ordinal: int) -> bool:
-    try:
-        _trials.counters(ordinal)
-    except vmm.CudaError as error:
-        warn_once("waits on the host for CUDA tensors, as with ZEROLINK_CUDA=sync", error)
-        return False
-    return True
-
-
 @functools.cache
 def _try(ordinal: int, pool_address: int) -> Gpu | None:
     """The answer holds for one home pool."""
@@ -60,18 +53,14 @@ def _try(ordinal: int, pool_address: int) -> Gpu | None:
             raise
         warn_once("leaves CUDA tensors to torch's own sharing", error)
         return None
-    return Gpu(vmm.device(ordinal), number_of(ordinal), mode() == "vmm" and _has_counters(ordinal))
+    properties, number = vmm.device(ordinal), number_of(ordinal)
+    return Gpu(properties, number, mode() == "vmm" and _trials.passes(_trials.counters, ordinal, _NO_COUNTERS))
 
 
 @functools.cache
 def can_adopt(ordinal: int) -> bool:
     """Whether torch's storages can be moved into slabs. The caller has the gate, and no capture is under way."""
-    try:
-        _trials.marking_every_stream(ordinal)
-    except vmm.CudaError as error:
-        warn_once("leaves the CUDA tensors that torch allocated to torch's own sharing", error)
-        return False
-    return True
+    return _trials.passes(_trials.marking_every_stream, ordinal, _NO_MOVES)
 
 
 def usable(ordinal: int) -> Gpu | None:

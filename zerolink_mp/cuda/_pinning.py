@@ -17,13 +17,11 @@ _NOT_PINNED = "cannot pin shared memory, so torch copies these tensors on their 
 
 @functools.cache
 def _works(ordinal: int) -> bool:
-    try:
+    def trial(ordinal: int) -> None:
         _trials.pinning(ordinal)
         _reaper.start()
-    except vmm.CudaError as error:
-        warn_once(_NOT_PINNED, error)
-        return False
-    return True
+
+    return _trials.passes(trial, ordinal, _NOT_PINNED)
 
 
 def _pin_slab(slab: native.Lease, ordinal: int) -> _mappings.Mapped:

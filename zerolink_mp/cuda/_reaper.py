@@ -11,13 +11,13 @@ import os
 import select
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .._base import forks
 from .._base.extension import native
+from .._base.log import warn_once
 from .._memory import slabs
 from .._memory.locker import LockerError
 from .._tensors import addresses
@@ -55,7 +55,6 @@ _jobs: list[_Job] = outlive_interpreter([])
 _bell: int | None = None
 _draining = False
 _stopped = False
-_warned = False
 
 
 def start() -> None:
@@ -103,13 +102,10 @@ def drain(*, with_chores: bool = False, wait: bool = False) -> None:
 
 def try_to_drain(with_chores: bool = False) -> bool:
     """A failure keeps every block, and is no reason for an unrelated call to fail."""
-    global _warned
     try:
         drain(with_chores=with_chores)
     except (_driver.CudaError, LockerError, OSError) as error:
-        if not _warned:
-            _warned = True
-            warnings.warn(f"zerolink_mp cannot release GPU memory for now: {error}", RuntimeWarning, stacklevel=1)
+        warn_once("cannot release GPU memory for now", error)
         return False
     return True
 

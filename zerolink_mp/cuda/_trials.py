@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._base import memfd
+from .._base.log import warn_once
 from . import _driver, _streams, vmm
 
 _PORTABLE_AND_MAPPED = 3
@@ -26,6 +27,16 @@ def unregister(address: int, ordinal: int) -> None:
 
 def device_pointer(address: int, ordinal: int) -> int:
     return int(_driver.call_in(ordinal, "cuMemHostGetDevicePointer", address, 0))
+
+
+def passes(trial: Callable[[int], None], ordinal: int, consequence: str) -> bool:
+    """Runs a trial. If it fails, a warning gives `consequence` and the reason."""
+    try:
+        trial(ordinal)
+    except vmm.CudaError as error:
+        warn_once(consequence, error)
+        return False
+    return True
 
 
 def _require(condition: bool, ordinal: int, lack: str) -> None:
