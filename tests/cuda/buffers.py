@@ -94,7 +94,7 @@ class Stream:
 
 
 def new(nbytes, byte=None, device=0):
-    storage = _placement.new_storage(device, nbytes)
+    storage = _placement.new_storage(nbytes, device)
     if byte is not None:
         fill(storage, byte)
     return storage

@@ -60,7 +60,7 @@ def gpu_name():
 
 def test_gpu_and_pinned_memory_are_reported_by_device(start_peer):
     viewer = start_peer()
-    storage, pinned = _placement.new_storage(0, 16 * MIB), slabs.allocate_pinned(mp._memory.home(), 8 * MIB)
+    storage, pinned = _placement.new_storage(16 * MIB, 0), slabs.allocate_pinned(mp._memory.home(), 8 * MIB)
     found = census.take(mp._memory.home())
     assert found.fragmentation(gpu_name()) == 1 - storage.nbytes() / slabs.SLAB_BYTES
     assert found.fragmentation("cpu") == pytest.approx(1 - pinned.nbytes / slabs.SLAB_BYTES, abs=0.01)

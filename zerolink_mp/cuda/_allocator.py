@@ -94,7 +94,7 @@ def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
     return lease
 
 
-def reserve(ordinal: int, nbytes: int) -> None:
+def reserve(nbytes: int, ordinal: int) -> None:
     """One slab, so that it can serve a single tensor of that size as well as many small ones."""
     if not nbytes or (gpu := _gpus.usable(ordinal)) is None:
         return

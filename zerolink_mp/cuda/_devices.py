@@ -7,7 +7,6 @@ from torch.utils.data import get_worker_info
 
 from .._base.calls import Call, Reduced
 from .._base.extension import native
-from .._codec import Owner
 from .._memory import collect, home, slabs, statistics
 from .._tensors import devices, layouts
 from . import _allocator, _gpus, _pinning, _placement, _segments, _transfer
@@ -18,23 +17,18 @@ class Gpus(devices.Device):
 
     has_pool = pools_tensors = True
 
+    new_storage = staticmethod(_placement.new_storage)
     lease_of = staticmethod(native.lease_of)
+    move_in = staticmethod(_placement.move_in)
+    copy_in = staticmethod(_placement.copy_in)
     order_send = staticmethod(_transfer.order_send)
     checksum = staticmethod(_transfer.checksum)
     receive = staticmethod(_transfer.receive)
-    copy_in = staticmethod(_placement.copy_in)
-
-    def new_storage(self, nbytes: int, ordinal: int) -> torch.UntypedStorage | None:
-        return _placement.new_storage(ordinal, nbytes) if nbytes else None
+    reserve = staticmethod(_allocator.reserve)
 
     def contains(self, storage: torch.UntypedStorage) -> bool:
         """A storage that was made under `use_pool` lies in a slab before its first send gives it a block."""
         return super().contains(storage) or _segments.segment_at(storage.data_ptr()) is not None
-
-    def move_in(
-        self, item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
-    ) -> native.Lease | None:
-        return _placement.pool(item, owner)
 
     def reduce_unpooled(self, storage: torch.UntypedStorage) -> Reduced:
         """Torch sends only tensors. Its reducer is called here, because the pickler would bring a tensor back to us."""
@@ -48,9 +42,6 @@ class Gpus(devices.Device):
     def stats(self, ordinal: int) -> statistics.Stats:
         collect()
         return statistics.of_gpu(home(), slabs.record(home(), _gpus.number_of(ordinal)))
-
-    def reserve(self, nbytes: int, ordinal: int) -> None:
-        _allocator.reserve(ordinal, nbytes)
 
     def empty_cache(self, ordinal: int | None) -> None:
         collect()

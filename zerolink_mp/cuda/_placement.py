@@ -25,8 +25,10 @@ def _leave_to_torch(reason: Fallback) -> None:
     count_fallback(Fallback.device if _gpus.mode() == "torch" else reason)
 
 
-def new_storage(ordinal: int, nbytes: int) -> torch.UntypedStorage | None:
-    """None if tensors on this GPU are torch's business."""
+def new_storage(nbytes: int, ordinal: int) -> torch.UntypedStorage | None:
+    """None if torch is to allocate: the storage is empty, or this process does not use slabs on the GPU."""
+    if not nbytes:
+        return None
     if (gpu := _gpus.usable(ordinal)) is None:
         _leave_to_torch(Fallback.cuda_unavailable)
         return None
@@ -40,7 +42,7 @@ def new_storage(ordinal: int, nbytes: int) -> torch.UntypedStorage | None:
 
 def copy_in(storage: torch.UntypedStorage, action: str) -> native.Lease | None:
     """Waits for the copy, so that no reader depends on work that this process's death could cut short."""
-    if (copy := new_storage(storage.device.index, storage.nbytes())) is None:
+    if (copy := new_storage(storage.nbytes(), storage.device.index)) is None:
         return None
     lease, stream = native.lease_of(copy), _streams.current(storage.device.index)
     assert lease is not None
@@ -131,7 +133,9 @@ def _place(
         return Fallback.cuda_no_room
 
 
-def pool(item: torch.Tensor | torch.UntypedStorage, owner: Owner | None) -> native.Lease | None:
+def move_in(
+    item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
+) -> native.Lease | None:
     """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way."""
     delegated, can_swap = owner is not None and owner.is_delegated(), storages.pointer_swap() is not None
     with addresses.gate:
