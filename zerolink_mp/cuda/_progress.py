@@ -17,7 +17,6 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
 from multiprocessing import util
 from typing import NamedTuple
 
@@ -76,6 +75,9 @@ class _Wait(NamedTuple):
     counter: int
     number: int
     storage: weakref.ref[torch.UntypedStorage]
+
+    def is_met(self) -> bool:
+        return self.board.has_reached(self.counter, self.number)
 
 
 class _Use:
@@ -170,7 +172,7 @@ def _watch_senders() -> None:
 def _review_waits() -> None:
     seen = _waits[:]
     lost = {board for board in {waiting.board for waiting in seen} if board.has_lost_sender()}
-    unmet = [waiting for waiting in seen if not waiting.board.has_reached(waiting.counter, waiting.number)]
+    unmet = [waiting for waiting in seen if not waiting.is_met()]
     for board, index, _, weak in (broken := [waiting for waiting in unmet if waiting.board in lost]):
         if (storage := weak()) is not None:
             storage._zerolink_lost_sender = board.pid  # type: ignore[attr-defined]
@@ -184,15 +186,13 @@ def _review_waits() -> None:
             warnings.warn(_LOST.format(pid), RuntimeWarning, stacklevel=1)
 
 
-def _unmet_waits(storage: torch.UntypedStorage) -> Iterator[_Wait]:
-    for waiting in _waits[:]:
-        if waiting.storage() is storage and not waiting.board.has_reached(waiting.counter, waiting.number):
-            yield waiting
+def _unmet_waits(storage: torch.UntypedStorage) -> list[_Wait]:
+    return [waiting for waiting in _waits[:] if waiting.storage() is storage and not waiting.is_met()]
 
 
 def is_pending(storage: torch.UntypedStorage) -> bool:
     """Whether a received storage still depends on its sender's staying alive."""
-    return any(_unmet_waits(storage))
+    return bool(_unmet_waits(storage))
 
 
 def _lost_sender(storage: torch.UntypedStorage) -> int | None:

@@ -9,13 +9,13 @@ from ._parcels import Shipment
 T = TypeVar("T")
 
 
-class Held(NamedTuple):
+class Stored(NamedTuple):
     value: Any
     shipment: Shipment
     """For passing it on to a neighbour."""
 
 
-held: dict[str, Held] = {}
+stored: dict[str, Stored] = {}
 
 
 class Broadcast(Generic[T]):
@@ -29,7 +29,7 @@ class Broadcast(Generic[T]):
     @property
     def value(self) -> T:
         """The object, in the driver or in a worker. Its tensors are the same memory all over a node: only read them."""
-        if (found := held.get(self._key)) is None:
+        if (found := stored.get(self._key)) is None:
             raise LookupError(
                 "this process does not have the broadcast object. It is there only in the group's workers and driver, "
                 "until shutdown(), and while the driver keeps the handle that broadcast() returned."

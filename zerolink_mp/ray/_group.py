@@ -19,7 +19,7 @@ from .._base import settings
 from .._memory.statistics import Stats
 from .._tensors.devices import DeviceLike
 from . import _by_value, _cluster
-from ._broadcast import Broadcast, Held, held
+from ._broadcast import Broadcast, Stored, stored
 from ._contents import take_apart
 from ._parcels import Parcel, Shipment, is_verifying, this_node
 from ._worker import Worker
@@ -120,14 +120,14 @@ class WorkerGroup:
         with self._call():
             contents = take_apart(obj)
             contents = contents._replace(tensors=_by_value.copy_of(contents.tensors).land())
-            key, snapshot = _new_key(), Held(contents.assemble(), Shipment(contents, self._verify))
+            key, snapshot = _new_key(), Stored(contents.assemble(), Shipment(contents, self._verify))
             try:
                 self._distribute(key, snapshot.shipment, list(self._workers.values()))
             except BaseException:
                 self._drop(key)
                 raise
             handle: Broadcast[T] = Broadcast(key)
-            held[key] = snapshot
+            stored[key] = snapshot
             self._broadcasts.add(key)
             # A finalizer may interrupt Ray's own code, so the workers hear of it at the next call.
             weakref.finalize(handle, self._forgotten.append, key)
@@ -151,7 +151,7 @@ class WorkerGroup:
                 self._dismiss(worker)
         with self._turn:  # A call on another thread fails now, and must have left Ray before Ray ends.
             while self._broadcasts:
-                del held[self._broadcasts.pop()]
+                del stored[self._broadcasts.pop()]
             if self._must_disconnect:
                 _cluster.disconnect()
 
@@ -162,7 +162,7 @@ class WorkerGroup:
             self._require_open()
             while self._forgotten:
                 self._broadcasts.remove(key := self._forgotten.popleft())
-                del held[key]
+                del stored[key]
                 self._drop(key)
             for worker, answer in [(worker, worker.actor.ping.remote()) for worker in list(self._workers.values())]:
                 with contextlib.suppress(WorkerDiedError):
@@ -192,14 +192,14 @@ class WorkerGroup:
             if new:
                 self._set_up(new)
                 for key in self._broadcasts:
-                    self._distribute(key, held[key].shipment, new)
+                    self._distribute(key, stored[key].shipment, new)
         except BaseException:
             for worker in new:
                 self._dismiss(worker)
             raise
 
     def _set_up(self, new: list[_Remote]) -> None:
-        answers = [m.actor.set_up.remote(self._seats[m.index].gpu, self._limit, self._verify) for m in new]
+        answers = [one.actor.set_up.remote(self._seats[one.index].gpu, self._limit, self._verify) for one in new]
         if late := ray.wait(answers, num_returns=len(answers), timeout=self._start_timeout_s)[1]:
             raise TimeoutError(
                 f"{len(late)} of {len(new)} workers did not start within {self._start_timeout_s:g} s. Ray has these "
@@ -234,12 +234,12 @@ class WorkerGroup:
         """Sends a copy only to a worker that can reach neither the driver's memory nor a neighbour's."""
 
         def offer(parcel: Parcel, node: str) -> None:
-            for worker, took in self._ask((m for m in workers if m.node == node), "hold", key, parcel).items():
+            for worker, took in self._ask((one for one in workers if one.node == node), "store", key, parcel).items():
                 if took:
                     workers.remove(worker)
 
         if not shipment.contents.tensors:
-            self._ask(workers, "hold", key, shipment.by_value())
+            self._ask(workers, "store", key, shipment.by_value())
             return
         donors = [worker for worker in list(self._workers.values()) if worker not in workers]
         workers, copy = list(workers), None
@@ -249,7 +249,7 @@ class WorkerGroup:
             if not donors:
                 copy = copy or ray.put(shipment.by_value())
                 donors = list({worker.node: worker for worker in workers}.values())
-                self._ask(donors, "hold", key, copy)
+                self._ask(donors, "store", key, copy)
                 workers = [worker for worker in workers if worker not in donors]
             donor = donors.pop()
             if any(worker.node == donor.node for worker in workers):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import torch
 
 from .._memory.statistics import Stats
 from .._sharing.control import configure, stats
 from .._tensors.devices import DeviceLike
-from ._broadcast import Held, held
+from ._broadcast import Stored, stored
 from ._contents import take_apart
 from ._parcels import Parcel, Shipment, is_verifying, this_node
 
@@ -35,19 +34,19 @@ class Worker:
     def ping(self) -> None:
         """Returns once all earlier calls have."""
 
-    def hold(self, key: str, parcel: Parcel) -> bool:
+    def store(self, key: str, parcel: Parcel) -> bool:
         if (contents := parcel.open()) is None:
             return False
-        held[key] = Held(contents.assemble(), Shipment(contents, parcel.checksums is not None))
+        stored[key] = Stored(contents.assemble(), Shipment(contents, parcel.checksums is not None))
         return True
 
     def pass_on(self, key: str) -> Parcel:
-        return held[key].shipment.by_handle()
+        return stored[key].shipment.by_handle()
 
     def run(self, function_key: str, arguments: Parcel, result_key: str, caller_node: str) -> Parcel | None:
         if (contents := arguments.open()) is None:
             return None
-        result: Any = held[function_key].value(*contents.assemble())
+        result = stored[function_key].value(*contents.assemble())
         shipment = Shipment(take_apart(result), is_verifying())
         parcel = shipment.for_node(caller_node)
         if parcel.handles is not None:
@@ -59,7 +58,7 @@ class Worker:
 
     def drop(self, key: str) -> None:
         self._results.pop(key, None)
-        held.pop(key, None)
+        stored.pop(key, None)
 
     def stats(self, device: DeviceLike) -> Stats:
         return stats(device)
