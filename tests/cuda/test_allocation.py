@@ -219,6 +219,7 @@ def test_a_group_refuses_what_is_no_set_of_its_gpus():
         (["cpu"], ValueError, "not a CUDA device"),
         ([2], vmm.CudaUnavailableError, "no cuda:2"),
         ("cuda:0", TypeError, "a list"),
+        ([None], TypeError, "NoneType"),
     ]:
         with pytest.raises(error, match=text):
             mp.cuda.DeviceGroup(devices)

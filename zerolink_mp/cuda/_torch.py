@@ -30,7 +30,7 @@ def initialise() -> None:
 
 
 def ordinal_of(device: torch.device | str | int) -> int:
-    if (parsed := devices.parse(device)).type != "cuda":
+    if (parsed := torch.device("cuda", device) if isinstance(device, int) else torch.device(device)).type != "cuda":
         raise ValueError(f"{device!r} is not a CUDA device. Name one as 'cuda:0' or by its number.")
     return devices.ordinal_of(parsed)
 
