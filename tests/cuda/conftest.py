@@ -108,7 +108,7 @@ def start_peer(pool):
 
 @pytest.fixture(autouse=True)
 def own_devices(monkeypatch):
-    """An earlier test's locker holds its memory for a moment longer, so each test has a machine of its own."""
+    """Gives each test its own stand-in GPUs, since an earlier test's locker keeps their memory for a moment longer."""
     if TIER == "gpu":
         yield
         return

@@ -25,7 +25,8 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SOURCES = ("_native", "zerolink_mp", "tests", "setup.py", "pyproject.toml", "README.md", "LICENSE")
-# Named in full and not resolved, or pytest's plugins would bring another pytest. CUDA torch has cuda-bindings.
+# These are fetched without dependencies, so all are listed: pytest's plugins would otherwise bring a second pytest.
+# cuda-bindings is left out, because a CUDA build of torch installs it.
 BUILD = ("setuptools>=77", "cffi>=1.17", "pycparser")
 RUN = ("psutil>=5.9", "rich>=13", "markdown-it-py", "mdurl", "pygments", "pytest-forked", "pytest-timeout", "py")
 

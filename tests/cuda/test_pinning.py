@@ -162,7 +162,7 @@ def churn(seed, ready):
 
 @pytest.mark.tiers("driver")
 def test_the_slab_allocator_survives_kills_inside_its_lock():
-    """Pinned and GPU slabs share the allocator, and only these can be had without a driver in each victim."""
+    """Pinned and GPU slabs share one allocator. This uses pinned ones, so that the killed children need no driver."""
     kept = slabs.allocate_pinned(home(), 5000)
     readable, ready = os.pipe()
     for seed in itertools.count():

@@ -127,7 +127,7 @@ def test_an_unrelated_program_attaches(pool, name):
 @on_sim
 def test_the_copy_follows_queued_work_and_is_done_on_return(mode, start_peer, name):
     peer, original, later, stream = start_peer(), filled(1), filled(2), torch.cuda.Stream()
-    mp.publish(name, original)  # the first use of a device waits for its own reasons
+    mp.publish(name, original)  # a GPU's first use runs trials that wait, so get that over with
     with torch.cuda.stream(stream), standins.held(stream):
         original.copy_(later, non_blocking=True)
         assert standins.pending(stream)
@@ -138,7 +138,7 @@ def test_the_copy_follows_queued_work_and_is_done_on_return(mode, start_peer, na
 @on_sim
 def test_the_copy_follows_a_stream_declared_on_a_tensor_that_is_not_pooled(mode, name):
     original, later, side = filled(1), filled(2), torch.cuda.Stream()
-    mp.publish(name, original)  # the first use of a device waits for its own reasons
+    mp.publish(name, original)  # a GPU's first use runs trials that wait, so get that over with
     with standins.held(side):
         with torch.cuda.stream(side):
             original.copy_(later, non_blocking=True)

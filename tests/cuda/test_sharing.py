@@ -130,7 +130,7 @@ def hold_and_exec(fifo):
 
 
 def test_a_block_waits_until_the_driver_has_stopped_a_dead_members_work(pool, tmp_path):
-    """An exec ends the membership and leaves the process, as the first moments of any death do."""
+    """After an exec the process exists but is no longer a member, which is also so for a moment during any death."""
     os.mkfifo(fifo := tmp_path / "fifo")
     child = start(mp.get_context("fork"), hold_and_exec, str(fifo))
     with open(fifo, "w"):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
 CUDA_TESTS = HERE.parent / "cuda"
-# A block that is reserved for benchmarking, and never routed.
+# An address range that is reserved for benchmarking, and never routed.
 ADDRESSES = {"first": "198.18.0.1", "second": "198.18.0.2"}
 SHELL_VARIABLE = "ZEROLINK_TEST_SECOND_MACHINE_FD"
 OWN_PIDS = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]

@@ -140,7 +140,7 @@ def test_a_driver_that_cannot_join_a_pool_gets_copies(group, monkeypatch):
 def test_a_worker_that_dies_is_reported_and_replaced_with_the_broadcasts(nodes, group):
     shared = group.broadcast(pattern(MIB))
     before = group.map(lambda _: (node(), os.getpid()), EACH)
-    # The worker that landed the second node's copy, so that the copy must outlive its pool's maker.
+    # Kill the worker whose pool has the second node's copy. The copy must outlive the process that made that pool.
     holder = next(index for index, s in group.stats()[nodes[1]].items() if s.live_bytes)
     victim = before[holder]
 

@@ -17,12 +17,15 @@ from ._gpus import Gpu
 
 # A retired slab's memory is free only once every process has unmapped it, which each does a few times a second.
 _UNMAP_PATIENCE_SECONDS = 2.0
-# And a block that another process has just dropped is free only once that process has seen its streams pass.
+# A block that another process has just dropped is free only once that process has seen its GPU work on it finish.
 _RELEASE_PATIENCE_SECONDS = 0.1
 
 
 def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.Lease | int:
-    """The first block, or a status. The locker has the descriptor before any block can be handed out."""
+    """Makes a slab, and returns a first block of `first_bytes` from it. With 0, or on failure, it returns a status.
+
+    The slab's descriptor goes to the locker process before any block is handed out, since receivers fetch it there.
+    """
     pool = home()
     record = slabs.record(pool, gpu.number)
     if record.resident_bytes + size_bytes > record.limit_bytes:
@@ -39,7 +42,7 @@ def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.L
             if error.code != _driver.OUT_OF_MEMORY:
                 raise
             return int(lib.ZL_NO_MEMORY)
-        # Once it is in service others may use it, so from here an interruption must leave the descriptor alone.
+        # Other processes may use the slab once it is open, so from here on Ctrl-C must not drop its descriptor.
         unused = undo.pop_all()
         result = native.slab_open(slab, gpu.number, size_bytes, use, first_bytes)
         if isinstance(result, int) and result != lib.ZL_OK:
@@ -50,6 +53,7 @@ def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.L
 
 
 def _grow(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Lease | int:
+    """Looks again for room in the present slabs, then tries each plan: the size and the use of a new slab."""
     if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, False), int):
         return lease
     for size_bytes, use in plans:
@@ -59,7 +63,10 @@ def _grow(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Le
 
 
 def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int, patient: bool) -> native.Lease | int:
-    """Empty slabs that are each too small go back to the driver, which makes one range of them. No live block moves."""
+    """Grows the pool. If there is no room for that, frees what it can and tries again. No live block moves.
+
+    Empty slabs that are each too small go back to the driver, which can make one large slab of their memory.
+    """
     pool = home()
     arguments.settle()
     pool.sweep()
@@ -84,7 +91,11 @@ def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int
 
 
 def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
-    """The lease has its address. A caller that has another way need not be `patient`."""
+    """A block that is mapped in this process, so that its lease has an address.
+
+    With `patient`, a full GPU makes it wait briefly for the blocks that other processes have just dropped. A caller
+    that can leave the tensor to torch need not wait.
+    """
     lease = native.slab_allocate(gpu.number, nbytes, False)
     if isinstance(lease, int):
         lease = _grow_or_defragment(gpu, slabs.plans(nbytes, gpu.properties.granularity_bytes), nbytes, patient)
@@ -95,7 +106,7 @@ def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
 
 
 def reserve(nbytes: int, ordinal: int) -> None:
-    """One slab, so that it can serve a single tensor of that size as well as many small ones."""
+    """Reserves the bytes as one slab, which can then serve a single tensor of that size as well as many small ones."""
     if not nbytes or (gpu := _gpus.usable(ordinal)) is None:
         return
     plan = gpu.properties.round_up(nbytes), lib.ZL_SLAB_SHARED

@@ -13,7 +13,7 @@ from . import _allocator, _gpus, _pinning, _placement, _segments, _transfer
 
 
 class Gpus(devices.Device):
-    """A GPU on which slabs do not work is found out at its first use. Its storages then stay with torch."""
+    """The memory of all GPUs. Each is tried at its first use, and if slabs do not work on it, it is left to torch."""
 
     has_pool = pools_tensors = True
 
@@ -31,7 +31,10 @@ class Gpus(devices.Device):
         return super().contains(storage) or _segments.segment_at(storage.data_ptr()) is not None
 
     def reduce_unpooled(self, storage: torch.UntypedStorage) -> Reduced:
-        """Torch sends only tensors. Its reducer is called here, because the pickler would bring a tensor back to us."""
+        """Torch's CUDA sharing takes only tensors, so the storage goes as a tensor of bytes.
+
+        That tensor is reduced here and now. If it were left to the pickler, our own reducer would get it.
+        """
         function, arguments = torch.multiprocessing.reductions.reduce_tensor(layouts.bytes_of(storage))
         return torch.Tensor.untyped_storage, (Call(function, *arguments),)
 
@@ -50,7 +53,7 @@ class Gpus(devices.Device):
 
 
 class Pinned(devices.Device):
-    """Once a storage has been made, it is the host's Device that sends it."""
+    """Pinned host memory. This Device only allocates and pins it: the host's Device sends the storages."""
 
     has_pool = pools_tensors = True
 

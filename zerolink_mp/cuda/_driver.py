@@ -66,7 +66,8 @@ class DriverError(CudaError):
         return f"{self.call} failed with {self.code_name} ({self.code}). {_REMEDIES.get(self.code, _DEFAULT_REMEDY)}"
 
 
-# No lock guards these. Threads that race only repeat a call that may be repeated, and a fork can inherit no held lock.
+# These have no lock, which a fork could inherit while it is locked. Threads that race only call cuInit twice, which
+# is allowed.
 _bindings: Any = None
 _forked = False
 
@@ -129,7 +130,7 @@ def is_done(name: str, handle: Any) -> bool:
 
 @functools.cache
 def primary_context(ordinal: int) -> Any:
-    """The context that torch uses on a device. It is never released, since tensors may outlive any owner we chose."""
+    """The context that torch uses on a device. It is never released, since a tensor may need it until exit."""
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 

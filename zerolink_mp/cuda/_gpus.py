@@ -1,4 +1,4 @@
-"""Which way this process's CUDA tensors go, decided for each GPU at its first use."""
+"""Whether this process's CUDA tensors go into slabs or are left to torch, decided for each GPU at its first use."""
 
 import functools
 import os
@@ -19,14 +19,14 @@ _NO_MOVES = "leaves the CUDA tensors that torch allocated to torch's own sharing
 class Gpu(NamedTuple):
     properties: vmm.Device
     number: int
-    """In the home pool."""
+    """The GPU's number in this process's own pool. Unlike its ordinal, that is the same for every member."""
     has_counters: bool
-    """Whether sends and receipts may leave the waiting to the streams."""
+    """Whether streams can wait for each other through the counters of `_progress`, so that the host need not."""
 
 
 @functools.cache
 def mode() -> str:
-    """``sync`` by default: it alone needs nothing more from a sender once the message is out."""
+    """ZEROLINK_CUDA. The default is ``sync``, the only mode in which a sent tensor no longer needs its sender."""
     chosen = os.environ.get("ZEROLINK_CUDA", "").strip().lower() or "sync"
     if chosen not in _MODES:
         raise ValueError(f"ZEROLINK_CUDA must be one of {', '.join(_MODES)}, not {chosen!r}")
@@ -41,7 +41,7 @@ def number_of(ordinal: int) -> int:
 
 @functools.cache
 def _try(ordinal: int, pool_address: int) -> Gpu | None:
-    """The answer holds for one home pool."""
+    """Sets a GPU up for slabs, or warns and returns None. `pool_address` only keys the cache: a new pool tries anew."""
     try:
         _torch.initialise()
         _trials.sharing(ordinal)
@@ -59,17 +59,17 @@ def _try(ordinal: int, pool_address: int) -> Gpu | None:
 
 @functools.cache
 def can_adopt(ordinal: int) -> bool:
-    """Whether torch's storages can be moved into slabs. The caller has the gate, and no capture is under way."""
+    """Whether torch's storages can be moved into slabs. Call it under `addresses.gate`, and not during a capture."""
     return _trials.passes(_trials.marking_every_stream, ordinal, _NO_MOVES)
 
 
 def usable(ordinal: int) -> Gpu | None:
-    """None if new tensors on this GPU are torch's business."""
+    """None if this process does not use slabs on the GPU, and leaves its new tensors to torch."""
     if not devices.named("cuda").pools_tensors or mode() == "torch" or _driver.forked():
         return None
     with addresses.gate:
         try:
             return _try(ordinal, home().address)
-        except vmm.DriverError as error:  # a full GPU is no verdict, so the next use tries again
+        except vmm.DriverError as error:  # out of memory: that may pass, so it is not cached
             warn_once("leaves CUDA tensors to torch's own sharing while the GPU is full", error)
             return None

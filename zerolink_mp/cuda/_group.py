@@ -15,7 +15,10 @@ DeviceLike = torch.device | str | int
 
 
 def copy_between(target: int, to: int, source: int, origin: int, nbytes: int, direct: bool) -> None:
-    """Copies from one GPU's address to another's, in the order of the current streams of both."""
+    """Copies from the address `source` on GPU `origin` to `target` on GPU `to`, in order on both current streams.
+
+    Without `direct`, the bytes pass through pinned host memory.
+    """
     sending, receiving = _streams.current(origin), _streams.current(to)
     if direct:
         _streams.join(sending, [receiving])
@@ -25,7 +28,7 @@ def copy_between(target: int, to: int, source: int, origin: int, nbytes: int, di
     count_fallback(Fallback.cuda_through_host)
     lease = slabs.allocate_pinned(home(), nbytes)
     _pinning.pin(lease)
-    staging = native.storage_over(lease)  # its end waits for both copies
+    staging = native.storage_over(lease)  # once this is dropped, its block is not reused until both copies are done
     _streams.copy(staging.data_ptr(), source, nbytes, sending)
     _streams.join(receiving, [sending])
     _streams.copy(target, staging.data_ptr(), nbytes, receiving)

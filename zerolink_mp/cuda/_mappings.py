@@ -16,7 +16,7 @@ from .._memory.pool import MemoryPool
 from .._tensors import addresses
 from . import _reaper, _streams, vmm
 
-# Another program's slab is given up after this long unused, or it would keep that program's pool alive for good.
+# A slab of another program's pool is unmapped after this long unused. The mapping would keep that pool alive for good.
 _FOREIGN_IDLE_SECONDS = 5.0
 
 
@@ -26,6 +26,7 @@ class Mapped:
     ordinal: int
     """-1 for a pinned slab."""
     address: int
+    """0 for a slab that the driver refused to pin."""
     close: Callable[[], None]
     mapping: vmm.Mapping | None = None
     peers: set[int] = field(default_factory=set)
@@ -50,14 +51,15 @@ def add(mapped: Mapped) -> Mapped:
     lib.zl_note_gpu_use(MemoryPool(mapped.slab.pool).c)
     _reaper.start()
     _mapped[mapped.slab.pool, mapped.slab.block] = mapped
-    # Our copy of the descriptor serves only to refill a killed locker, which is not worth running out of them.
+    # We keep a copy of each slab's descriptor only to refill the locker process if that is killed. With very many
+    # slabs, do without the copy rather than run out of descriptors.
     if mapped.ordinal >= 0 and len(_mapped) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
         slabs.locker(MemoryPool(mapped.slab.pool)).forget(slabs.key_of(mapped.slab))
     return mapped
 
 
 def find(pool: int, slab: int) -> Mapped | None:
-    """The caller must have the gate, and a block in the slab."""
+    """Call it under `addresses.gate`, and while holding a block of the slab, so that it cannot be unmapped."""
     if (mapped := _mapped.get((pool, slab))) is not None:
         mapped.used_at = time.monotonic()
     return mapped
@@ -68,7 +70,7 @@ def on_gpus() -> list[Mapped]:
 
 
 def map_allocation(slab: native.Lease, allocation: vmm.Allocation) -> Mapped:
-    """Torch's copies between GPUs take peer access for granted wherever there can be some, so every peer gets it."""
+    """Maps a slab for every GPU that can reach it, since torch's copies assume peer access wherever it is possible."""
     owner = allocation.device
     with contextlib.ExitStack() as undo:
         reservation = undo.enter_context(vmm.reserve(owner, allocation.size_bytes))
@@ -99,7 +101,7 @@ def _import(slab: native.Lease) -> Mapped:
 
 
 def locate(lease: native.Lease) -> Mapped:
-    """Gives a lease on a device block its address here."""
+    """Gives the lease on a GPU block its address in this process, mapping the block's slab if need be."""
     with addresses.gate:
         mapped = find(lease.pool, lease.slab) or _import(native.slab_of(lease.pool, lease.block))
     native.locate(lease, mapped.address, mapped.ordinal)
@@ -114,7 +116,10 @@ def _is_idle_and_foreign(mapped: Mapped) -> bool:
 
 
 def _close_if_unused(mapped: Mapped) -> None:
-    """No queued work can touch it: a block stays held, and its slab in service, until such work is done."""
+    """Unmaps a slab that is retired, or that is another program's and idle.
+
+    No queued GPU work can touch such a slab: a block stays held, and its slab in service, until its work is done.
+    """
     slab, pool = mapped.slab, MemoryPool(mapped.slab.pool)
     retired = not slabs.info(slab).in_service
     if not (retired or _is_idle_and_foreign(mapped)):
@@ -133,7 +138,8 @@ def _close_unused() -> None:
     for device in slabs.devices(pool):
         slabs.trim(pool, device)
         retirements += slabs.record(pool, device).retirements
-    # C retires slabs without telling the locker. A job that only pins has no locker, and asking would start one.
+    # The C code retires slabs without telling the locker, which would keep their descriptors. Look only if a GPU has
+    # retired one: a job that uses only pinned slabs has no locker, and a request would start one.
     if retirements != _retirements_seen and any(record.retirements for _, record in slabs.gpus(pool)):
         slabs.drop_unwanted_descriptors(pool)
     for key in [key for key in _mapped if key[0] != pool.address or retirements != _retirements_seen]:

@@ -1,4 +1,7 @@
-"""Pinning the host's pinned slabs in this process. Whoever fills them, such as a forked worker, needs no CUDA."""
+"""Registering the pool's pinned slabs with the driver, which each process that uses CUDA must do for itself.
+
+Until then they are ordinary shared memory. So a process that only fills them, such as a forked worker, needs no CUDA.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ def pin(lease: native.Lease) -> None:
     with addresses.gate:
         if (mapped := _mappings.find(lease.pool, lease.slab)) is None:
             ordinal = _torch.ordinal_of("cuda")
-            # The trial would invalidate a capture. A later block of the slab tries again.
+            # The trial in `_works` would invalidate a graph capture. The slab's next block will try again.
             with contextlib.suppress(vmm.CudaUnavailableError):
                 if _streams.torch_is_capturing():
                     count_fallback(Fallback.cuda_not_pinned)
@@ -52,6 +55,7 @@ def pin(lease: native.Lease) -> None:
 
 
 def prepare() -> None:
+    """Starts CUDA, so that this process pins the slabs that it allocates from."""
     try:
         _torch.initialise()
     except vmm.CudaError as error:

@@ -15,8 +15,9 @@ from . import _allocator, _gpus, _progress, _reaper, _segments, _streams, _torch
 from ._gpus import Gpu
 
 tracing.add(_allocator, "allocate", "allocate")
-for _name, _phase in {"copy": "copy", "synchronise": "wait", "synchronise_device": "wait"}.items():
-    tracing.add(_streams, _name, _phase)
+tracing.add(_streams, "copy", "copy")
+tracing.add(_streams, "synchronise", "wait")
+tracing.add(_streams, "synchronise_device", "wait")
 
 _COPY_ATTEMPTS = 3
 
@@ -65,7 +66,10 @@ def _version(tensor: torch.Tensor | None) -> int:
 
 
 def _copy_and_wait(lease: native.Lease, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> bool:
-    """A write that came late, from any stream, would go to the old memory. False if another thread keeps writing."""
+    """Copies the storage into the block, and waits. False if another thread wrote to `tensor` during every attempt.
+
+    It first waits for the whole GPU: a write still queued on any stream would land in the old memory, and be lost.
+    """
     stream = _streams.current(lease.ordinal)
     for _ in range(_COPY_ATTEMPTS):
         version = _version(tensor)
@@ -78,6 +82,7 @@ def _copy_and_wait(lease: native.Lease, storage: torch.UntypedStorage, tensor: t
 
 
 def _queue_copy(lease: native.Lease, storage: torch.UntypedStorage, old_buffer: torch.UntypedStorage) -> None:
+    """Copies in stream order, without waiting. `old_buffer` owns the source, and is kept until the copy has run."""
     stream, declared = _streams.current(lease.ordinal), _streams.named(lease.streams)
     _streams.join(stream, declared)
     _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
@@ -87,13 +92,19 @@ def _queue_copy(lease: native.Lease, storage: torch.UntypedStorage, old_buffer: 
 
 
 def _move(gpu: Gpu, storage: torch.UntypedStorage, tensor: torch.Tensor | None, delegated: bool) -> native.Lease | None:
-    """Without the swap, `tensor` must be the storage's only user."""
+    """Copies a storage into a new block, and makes that its memory. None if another thread keeps writing to it.
+
+    Where torch cannot swap a storage's memory, `tensor` gets a new storage, and must be the old one's only user.
+    `delegated` says that this thread sends for another, whose stream it does not know.
+    """
     ordinal, swap = gpu.properties.ordinal, storages.pointer_swap()
     lease = _allocator.allocate(gpu, storage.nbytes(), patient=False)
-    # Torch protected the stream that allocated the storage and those recorded since, and tells us none of them.
+    # Torch's allocator protected the storage's use on the stream that made it, and on any given to record_stream. It
+    # does not say which those are, so the block's release waits for every stream.
     lease.streams.update((_streams.current(ordinal), (ordinal, _streams.EVERY), *_torch.declared_streams(storage)))
     try:
-        # Made before any work is queued, since it is a storage's end that waits for such work.
+        # Make this before queueing any work. Dropping a storage delays its block's release until the work is done,
+        # but dropping a bare lease, as an error here would, releases the block at once.
         other = native.storage_over(lease) if swap is None else native.donor_for(storage, lease)
         if gpu.has_counters and not delegated:
             _queue_copy(lease, storage, old_buffer=storage if swap is None else other)

@@ -1,11 +1,12 @@
 """The asynchronous path: ordering between processes through counters in shared host memory.
 
-Each sender has a board with a counter for each of its streams. It queues a write of the next number behind its work,
-and sends that number. A receiver that finds the counter short of it queues a wait. The write is always queued before
-the message leaves, so a wait never depends on work that has yet to be submitted.
+Each sender has a board: a pinned block with a counter for each of its streams. It queues a write of the counter's next
+number behind its work, and sends that number, which is called a promise. A receiver that finds the counter below the
+number queues a wait on its own stream. The write is always queued before the message leaves, so a wait never depends on
+work that has yet to be submitted.
 
-A sender that is killed never writes. Survivors then set a high bit, which ends every wait and leaves the true count
-readable beneath it.
+A sender that is killed never writes. Its receivers then set a high bit in the counter, which ends every wait and leaves
+the true count readable in the lower bits.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from .._tensors import addresses
 from . import _gpus, _reaper, _streams, _trials, vmm
 from ._streams import Stream
 
-_BOARD_BYTES = 64 << 10  # whole pages of its own on any kernel, since no page can be pinned twice
+_BOARD_BYTES = 64 << 10  # whole pages at any page size: a page shared with another block cannot be pinned twice
 _ABANDONED = 1 << 62
 _PROMISE = struct.Struct("<IQi")  # the counter's index, the number to wait for, and the sender's pid
 _WATCH_SECONDS = 0.05
@@ -48,6 +49,7 @@ class _Board:
         self._pointers: dict[int, int] = {}
 
     def pointer(self, index: int, ordinal: int) -> int:
+        """The address at which a GPU sees a counter. The first call pins the board."""
         if not self._pointers:
             lib.zl_note_gpu_use(MemoryPool(self.lease.pool).c)
             _trials.register(self.lease.address, self.lease.nbytes, ordinal)
@@ -81,7 +83,7 @@ class _Wait(NamedTuple):
 
 
 class _Use:
-    """Stands for a queued wait. The board must stay pinned until the reaper has let go of this."""
+    """Keeps a board pinned for a queued wait. `_reaper` keeps this alive until the stream has passed the wait."""
 
     def __init__(self, board: _Board) -> None:
         self.board = board
@@ -105,7 +107,8 @@ def promise(owner: Owner, stream: Stream) -> bytes | None:
             lease = native.allocate(_BOARD_BYTES, lib.ZL_PROGRESS)
             memoryview(lease)[:] = bytes(_BOARD_BYTES)
             _own = _Board(lease, os.getpid())
-        # Not atexit, which a child process skips. A starting child forgets the hooks made while it read its arguments.
+        # A multiprocessing child skips atexit hooks, so this is a Finalize. A starting child also discards those that
+        # were made while it unpickled its arguments, so the hook may have to be made again.
         if _exit_hook is None or not _exit_hook.still_active():
             _exit_hook = util.Finalize(None, _keep_promises, exitpriority=-100)
         index, number = _sent.get(stream, (len(_sent), 0))
@@ -117,6 +120,7 @@ def promise(owner: Owner, stream: Stream) -> bytes | None:
 
 
 def _keep_promises() -> None:
+    """At exit, waits until every counter that was promised has been written."""
     with contextlib.suppress(vmm.CudaError):  # with the context lost, receivers find out as after a kill
         _streams.synchronise(tuple(_sent))
 
@@ -147,7 +151,7 @@ def wait(handle: bytes, lease: native.Lease, storage: torch.UntypedStorage, stre
 def _wait_on_host(board: _Board, index: int, number: int) -> None:
     pause = 1e-5
     while not board.has_reached(index, number):
-        # Looked at in this order: a sender that ends well writes the counter first.
+        # Read the counter again: the sender may have written it and exited normally since the last look.
         if board.has_lost_sender() and not board.has_reached(index, number):
             count_integrity_failure()
             raise HandleError("cannot receive: " + _LOST.format(board.pid))
@@ -158,7 +162,7 @@ def _watch(new: _Wait) -> None:
     global _watcher
     _waits.append(new)
     if _watcher is None:
-        # Not the reaper's thread: this one makes no driver call, so a stuck stream cannot stop it.
+        # A stuck stream could block `_reaper`'s thread in a driver call. This thread makes none, so it can free it.
         _watcher = threading.Thread(target=_watch_senders, name="zerolink-cuda-senders", daemon=True)
         _watcher.start()
 
@@ -170,6 +174,7 @@ def _watch_senders() -> None:
 
 
 def _review_waits() -> None:
+    """Forgets the waits that are met. Those whose sender has died are ended, and their storages flagged."""
     seen = _waits[:]
     lost = {board for board in {waiting.board for waiting in seen} if board.has_lost_sender()}
     unmet = [waiting for waiting in seen if not waiting.is_met()]
@@ -179,7 +184,7 @@ def _review_waits() -> None:
         count_integrity_failure()
         _unreported[:] = [_LOST.format(board.pid)]
         board.counters[index] |= _ABANDONED
-    # Only now, so that a send on another thread finds either the wait or the mark.
+    # Remove the waits last, so that a send on another thread finds either the wait or the flag on the storage.
     _waits[: len(seen)] = [waiting for waiting in unmet if waiting.board not in lost]
     for pid in {waiting.board.pid for waiting in broken}:
         with contextlib.suppress(RuntimeWarning):  # made an error by a filter; the next send or receipt raises anyway
@@ -196,7 +201,10 @@ def is_pending(storage: torch.UntypedStorage) -> bool:
 
 
 def _lost_sender(storage: torch.UntypedStorage) -> int | None:
-    """Another receiver's watcher may let our stream go before ours has marked the storage."""
+    """The pid of a sender that died and left the storage incomplete, or None.
+
+    The counters are read too, because another receiver may end our wait before our own thread flags the storage.
+    """
     for waiting in _unmet_waits(storage):
         if waiting.board.counters[waiting.counter] & _ABANDONED:
             return waiting.board.pid
@@ -204,7 +212,10 @@ def _lost_sender(storage: torch.UntypedStorage) -> int | None:
 
 
 def raise_for_losses(storage: torch.UntypedStorage | None = None) -> None:
-    """A stream that was let go after its sender's death has read wrong bytes. That must not pass unnoticed."""
+    """Raises if a sender's death left `storage` incomplete, or left any other so and that has not been raised yet.
+
+    A stream whose wait was ended by such a death has read wrong bytes, which must not pass unnoticed.
+    """
     if storage is not None and (pid := _lost_sender(storage)) is not None:
         _unreported.clear()
         raise HandleError("cannot send: " + _LOST.format(pid))

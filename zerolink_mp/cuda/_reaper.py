@@ -1,8 +1,8 @@
 """Keeping a block until this process's queued GPU work on it is done, without making the host wait.
 
-A dropped storage's deleter only puts its block on a list. `drain` marks the block's streams with events, and lets the
-block go once they have passed. Sends, receipts and growth drain on their own thread; a background thread does it for a
-process that is idle, and runs the chores of the other modules.
+A dropped storage's deleter only puts its block on a list. `drain` records an event on each stream that used the block,
+and releases the block once the streams have passed those events. Sends, receipts and allocations call `drain` on their
+own thread. A background thread calls it for a process that is idle, and runs the other modules' periodic `chores`.
 """
 
 import atexit
@@ -31,13 +31,15 @@ _CHORE_SECONDS = 0.2
 
 
 def outlive_interpreter(container: T) -> T:
-    """Python's shutdown must not release what the GPU may still be using. The end of the process will."""
+    """Leaks a reference, so that what the GPU may still use is freed by the process's end, not Python's shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(container))
     return container
 
 
 @dataclass
 class _Job:
+    """An object to keep alive until the work queued on some streams is done."""
+
     kept: object
     streams: frozenset[Stream] | None
     """None for pinned memory, which any stream may be copying."""
@@ -45,20 +47,20 @@ class _Job:
 
 
 chores: list[Callable[[], None]] = []
-"""Run now and then, under the gate, and never during a capture."""
+"""Run now and then, under `addresses.gate`, and never during a graph capture."""
 
 has_pinned = False
-"""Until this process has pinned a slab, the driver copies from host blocks before its calls return."""
+"""Until this process pins a slab, a dropped host block need not wait: the driver reads unpinned memory at the call."""
 
 _dropped: list[Any] = outlive_interpreter([])
 _jobs: list[_Job] = outlive_interpreter([])
-_bell: int | None = None
+_bell: int | None = None  # an eventfd, by which a deleter wakes the background thread
 _draining = False
 _stopped = False
 
 
 def start() -> None:
-    """Must come before the first storage over a mapped or pinned slab."""
+    """Starts deferring releases. Call it before making the first storage over a mapped or pinned slab."""
     global _bell
     with addresses.gate:
         if _bell is not None:
@@ -79,13 +81,13 @@ def keep(kept: object, streams: Iterable[Stream]) -> None:
 
 
 def drain(*, with_chores: bool = False, wait: bool = False) -> None:
-    """Releases what has become idle. With `wait`, first waits for all that has been dropped to become so."""
+    """Releases the dropped blocks whose GPU work is done. With `wait`, it first waits for the work on all of them."""
     global _draining
     native.take_dropped(_dropped)
     if not (_dropped or _jobs or with_chores):
         return
     with addresses.gate:
-        # A finalizer may send a tensor from inside a drain.
+        # A finalizer may send a tensor in the middle of a drain, and so call this again on the same thread.
         if _draining or _stopped or _streams.torch_is_capturing():
             return
         try:
@@ -101,7 +103,7 @@ def drain(*, with_chores: bool = False, wait: bool = False) -> None:
 
 
 def try_to_drain(with_chores: bool = False) -> bool:
-    """A failure keeps every block, and is no reason for an unrelated call to fail."""
+    """As `drain`, but a failure only warns and returns False. The blocks stay held, and the caller can carry on."""
     try:
         drain(with_chores=with_chores)
     except (_driver.CudaError, LockerError, OSError) as error:
@@ -115,7 +117,7 @@ def settle() -> None:
         try_to_drain(with_chores=True)
 
 
-# Each step adds to the next list before it takes from the last, so Ctrl-C between them releases nothing early.
+# A lease is added to `_jobs` before it is removed from `_dropped`, so Ctrl-C in between releases nothing early.
 def _queue_dropped() -> None:
     taken = _dropped[:]
     for lease, streams, ordinal, handle in taken:
@@ -127,7 +129,10 @@ def _queue_dropped() -> None:
 
 
 def _mark(ordinal: int, handle: int) -> Mark | None:
-    """None during another library's capture, which would swallow the event. One may begin as we record."""
+    """None if another library is capturing the stream: the event would become part of its graph, and not be recorded.
+
+    A capture may begin while we record, so the stream is checked both before and after.
+    """
     if handle == _streams.EVERY:
         return Mark(ordinal, handle)
     if _streams.is_capturing((ordinal, handle)):
@@ -179,7 +184,7 @@ def _stop() -> None:
 
 @forks.in_child
 def _after_fork() -> None:
-    """The child has holds of its own on these blocks, and no GPU work."""
+    """Releases the dropped blocks at once. A forked child has holds of its own on them, and no GPU work."""
     global _bell
     if _bell is not None:
         os.close(_bell)

@@ -1,7 +1,9 @@
 """Torch's own allocator over slabs, for `use_pool`.
 
-Torch reuses a freed part of a segment at once, and tells nobody. So a tensor that is sent from one gets a window, a
-block over just its part, and we keep torch's claim on that part until nothing else refers to the window.
+Torch's caching allocator cuts its tensors from large segments. Under `use_pool`, each segment is a slab. Torch reuses a
+freed part of a segment at once and tells nobody, although another process may still be reading it. So a tensor that is
+sent from a segment gets a window: a block over just that tensor's bytes. We keep torch's allocation alive until nothing
+else refers to the window.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ _API_VERSION = 12000
 _pools: dict[tuple[int, int], Any] = _reaper.outlive_interpreter({})
 _entered: list[tuple[int, int]] = []
 _sends_until_review = 0
+# By the pool and the block of each window: a lease on it, and the storage that owns torch's allocation beneath it.
 _lent: dict[tuple[int, int], tuple[native.Lease, torch.UntypedStorage]] = _reaper.outlive_interpreter({})
 
 
@@ -43,7 +46,7 @@ def _driver_functions() -> Any:
 
 @functools.cache
 def serve(gpu: _gpus.Gpu) -> None:
-    """Gives the C allocator what it needs for a GPU, for good."""
+    """Gives the C code what it needs to allocate segments on a GPU. That lasts until the process ends."""
     owner = gpu.properties
     properties = _driver.allocation_properties(owner.ordinal, exportable=True)
     peers = [peer.ordinal for peer in vmm.devices() if peer != owner and peer.can_access(owner)]
@@ -75,7 +78,7 @@ def use_pool(device: torch.device | str | int = "cuda") -> Iterator[None]:
         yield
         return
     with addresses.gate:
-        # Torch keeps an entered pool on a list, and fails when the same one is entered again.
+        # Torch fails if a MemPool is entered while it is in use, so each nested or concurrent call takes another.
         key = next((ordinal, n) for n in itertools.count() if (ordinal, n) not in _entered)
         if key not in _pools:
             serve(gpu)
@@ -90,7 +93,7 @@ def use_pool(device: torch.device | str | int = "cuda") -> Iterator[None]:
 
 
 def empty_cache() -> None:
-    """Torch gives segments back only when their pool has gone, so the next `use_pool` starts another."""
+    """Drops our MemPools, because only then does torch free their segments. The next `use_pool` makes a new one."""
     with addresses.gate:
         if _driver.forked() or _entered or not _allocator.cache_info().currsize or _streams.torch_is_capturing():
             return
@@ -115,11 +118,12 @@ def _export(segment: Any, ordinal: int) -> _mappings.Mapped:
 
 
 def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | None:
-    """None if the storage is not in a segment. The caller has the gate."""
+    """A window over the storage, or None if it is not in a segment. Call it under `addresses.gate`."""
     global _sends_until_review
     if (segment := segment_at(storage.data_ptr())) is None:
         return None
-    # Left to the reaper alone, a fast loop would make torch ask for ever more segments.
+    # Return finished windows to torch here too. The background thread is too slow for a fast loop of sends, which
+    # would make torch ask for ever more segments.
     if (_sends_until_review := _sends_until_review - 1) < 0:
         _reaper.try_to_drain()
         _end_loans()
@@ -133,7 +137,7 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
     if (swap := storages.pointer_swap()) is None:
         _lent[watch.pool, watch.block] = watch, storage
     else:
-        # The address stays. The storage becomes one of ours, and the donor takes over torch's claim.
+        # The address does not change. After the swap the storage owns the window, and the donor torch's allocation.
         donor = native.donor_for(storage, window)
         _lent[watch.pool, watch.block] = watch, donor
         swap(storage, donor)
@@ -141,6 +145,7 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
 
 
 def _end_loans() -> None:
+    """Lets torch reuse the memory beneath each window that only `_lent` still refers to."""
     global _sends_until_review
     for key, (watch, _) in tuple(_lent.items()):
         if lib.zl_revoke(MemoryPool(watch.pool).c, watch.block):

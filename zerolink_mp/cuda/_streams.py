@@ -15,7 +15,9 @@ Stream = tuple[int, int]
 EVERY = -1
 """In place of a handle: all the streams of the GPU. Only a `Mark` takes it."""
 
-_LEGACY = 1  # what torch means by 0, which a variable can make the bindings read as the thread's own stream
+# Torch's handle 0 is the legacy default stream. We name that stream outright, because an environment variable can make
+# the bindings read 0 as the per-thread default stream.
+_LEGACY = 1
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _CAPTURE_IMPLICIT = 906
@@ -50,6 +52,7 @@ def copy_to_peer(target: int, to: int, source: int, nbytes: int, stream: Stream)
 
 
 def named(streams: Iterable[Stream]) -> set[Stream]:
+    """Those that are real streams, and not `EVERY`."""
     return {stream for stream in tuple(streams) if stream[1] != EVERY}
 
 
@@ -63,18 +66,21 @@ def is_capturing(stream: Stream) -> bool:
 
 
 def torch_is_capturing() -> bool:
-    """On any thread. The answer holds while the caller has the gate."""
+    """Whether torch is capturing a graph on any thread. No capture can begin while the caller has `addresses.gate`."""
     return any(map(is_capturing, tuple(addresses.capture_streams)))
 
 
 @contextmanager
 def between_captures() -> Iterator[None]:
-    """Has the gate at a time when torch is not capturing. Not for the thread that captures: it would wait for good."""
+    """Waits until torch is not capturing, and keeps `addresses.gate` so that no capture begins in the with statement.
+
+    The thread that is capturing must not call this: it would wait for good.
+    """
     while True:
         with addresses.gate:
             try:
                 capturing = torch_is_capturing()
-            except _driver.CudaUnavailableError:  # torch works without the bindings, and then there is no asking
+            except _driver.CudaUnavailableError:  # torch works without the bindings, but we cannot ask the driver
                 capturing = False
             if not capturing:
                 yield
@@ -117,7 +123,10 @@ def synchronise_device(ordinal: int) -> bool:
 
 
 def synchronise_devices_of(streams: set[Stream]) -> None:
-    """Outwaits any capture, so the caller must neither have the gate nor be the thread that captures."""
+    """Waits for any graph capture to end, and then for all work on the GPUs of these streams.
+
+    So the caller must neither have `addresses.gate` nor be the thread that is capturing.
+    """
     for ordinal in {ordinal for ordinal, _ in streams}:
         while any(map(is_capturing, streams)) or not synchronise_device(ordinal):
             time.sleep(_CAPTURE_POLL_SECONDS)
@@ -129,7 +138,7 @@ def active_ordinals() -> list[int]:
 
 
 class Mark:
-    """The end of the work that is queued now: on one stream, or on all the streams of a GPU."""
+    """An event behind the work that is queued now: on one stream, or on all the streams of a GPU."""
 
     def __init__(self, ordinal: int, handle: int) -> None:
         self._ordinal = ordinal
@@ -156,7 +165,7 @@ class Mark:
             _driver.call_in(self._ordinal, "cuEventSynchronize", self._event)
 
     def spend_on(self, stream: Stream) -> None:
-        """Makes `stream` wait. A wait takes the event as it is now, so the event can be recorded again at once."""
+        """Makes `stream` wait for this mark, and uses it up. Recording the event again does not affect the wait."""
         call_on(stream, "cuStreamWaitEvent", self._event, 0)
         self._recycle()
 

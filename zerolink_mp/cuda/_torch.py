@@ -45,7 +45,7 @@ def stream_getter() -> int:
 
 
 def declared_streams(storage: torch.UntypedStorage) -> set[tuple[int, int]]:
-    """Of a storage that has no block yet. Its first send takes them over."""
+    """The streams given to `record_stream` for a storage that has no block yet. Its first send passes them on."""
     return vars(storage).setdefault("_zerolink_streams", set())  # type: ignore[no-any-return]
 
 
@@ -82,7 +82,10 @@ def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
 
 
 def forward_record_stream() -> None:
-    """Torch ignores ``Tensor.record_stream`` for memory that is not its own, and a first send makes it ours."""
+    """Makes ``Tensor.record_stream`` declare the stream to us too.
+
+    Torch ignores that call for memory that it did not allocate, which includes any tensor that a send has moved.
+    """
     original = torch.Tensor.record_stream
 
     @functools.wraps(original)

@@ -29,7 +29,7 @@ def checksum(lease: native.Lease, start: int, end: int) -> int:
 
 
 def _order_before_receipt(owner: Owner, lease: native.Lease, on_host: bool) -> bytes | None:
-    """Waits for the block's work, or returns a promise that the receiver can wait for."""
+    """Waits for the GPU work on the block, or returns a promise that the receiver can wait for (see `_progress`)."""
     gpu, stream = _gpus.usable(lease.ordinal), _streams.current(lease.ordinal)
     streams = {stream, *_streams.named(lease.streams)}
     if not (delegated := owner.is_delegated()):
@@ -49,8 +49,8 @@ def _order_before_receipt(owner: Owner, lease: native.Lease, on_host: bool) -> b
 
 
 def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
-    # A storage may be passed on before its own sender's work has run. If that sender then died, our stream would be let
-    # go, and would fulfil our promise although the data is incomplete. So in that case the host waits.
+    # A received storage may be sent on before its first sender's work has run. If that sender then died, our stream's
+    # wait would be ended, and our own counter written although the data is incomplete. So in that case the host waits.
     if (pending := _progress.is_pending(storage)) and not wait:
         count_fallback(Fallback.cuda_host_wait)
     promise = _order_before_receipt(owner, lease, on_host=wait or pending)

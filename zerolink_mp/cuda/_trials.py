@@ -1,4 +1,4 @@
-"""Really trying what a GPU claims to support. A trial that fails raises `CudaError` with the reason."""
+"""Trials of the features that a GPU claims to have, and calls that pin memory. A failed trial raises `CudaError`."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,8 @@ def register(address: int, nbytes: int, ordinal: int) -> None:
     """Pins host memory for every GPU."""
     with _streams.relaxed():
         _driver.call_in(ordinal, "cuMemHostRegister", address, nbytes, _PORTABLE_AND_MAPPED)
-    # A driver may keep pinned pages from forked children. These are shared, and the next epoch's workers fill them.
+    # A driver may leave pinned pages out of forked children. Undo that: these pages are shared memory, which the
+    # DataLoader workers of the next epoch must be able to fill.
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), mmap.MADV_DOFORK)
 
 
@@ -71,7 +72,7 @@ def sharing(ordinal: int) -> None:
 
 @contextlib.contextmanager
 def _pinned_page(ordinal: int) -> Iterator[tuple[mmap.mmap, int]]:
-    """From a memfd, as the pool's pages are."""
+    """Yields a pinned page and its address. It comes from a memfd, as the pool's pages do."""
     _require(vmm.device(ordinal).supports_host_register, ordinal, "cannot pin existing host memory")
     with open(memfd.create("trial"), "r+b", buffering=0) as file:
         file.truncate(mmap.PAGESIZE)
@@ -98,11 +99,11 @@ def counters(ordinal: int) -> None:
 
 
 def marking_every_stream(ordinal: int) -> None:
-    """Drivers before CUDA 12.5 cannot. It would invalidate a capture."""
+    """Records one event behind all streams, which needs a driver for CUDA 12.5. It would invalidate a graph capture."""
     _streams.Mark(ordinal, _streams.EVERY)
 
 
 def pinning(ordinal: int) -> None:
-    """Pins a page, and places the mark that the release of a pinned block needs."""
+    """Pins a page, and records an event behind all streams, as the release of a pinned block does."""
     with _pinned_page(ordinal):
         marking_every_stream(ordinal)

@@ -147,7 +147,7 @@ class _Resource:
 
 
 class Descriptor(_Resource):
-    """An exported allocation, from `Allocation.export`. It is closed in child processes, where it would hold memory."""
+    """An exported allocation, from `Allocation.export`. A child process closes it, or it would keep the memory."""
 
     def __init__(self, fd: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The handle of a broadcast object, and this process's values."""
+"""The handle of a broadcast object, and the objects that this process stores for worker groups."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ T = TypeVar("T")
 class Stored(NamedTuple):
     value: Any
     shipment: Shipment
-    """For passing it on to a neighbour."""
+    """For passing the object on to another worker on this node."""
 
 
-stored: dict[str, Stored] = {}
+stored: dict[str, Stored] = {}  # broadcast objects, and the function of a running map, by key
 
 
 class Broadcast(Generic[T]):
@@ -28,7 +28,7 @@ class Broadcast(Generic[T]):
 
     @property
     def value(self) -> T:
-        """The object, in the driver or in a worker. Its tensors are the same memory all over a node: only read them."""
+        """The object, in the driver or in a worker. Only read its tensors: a node's processes share their memory."""
         if (found := stored.get(self._key)) is None:
             raise LookupError(
                 "this process does not have the broadcast object. It is there only in the group's workers and driver, "

@@ -32,13 +32,13 @@ class Copy(NamedTuple):
     tensors: list[tuple[int, Layout]]
 
     def land(self) -> list[torch.Tensor]:
-        """New tensors, in this process's pool."""
+        """Copies the pieces into this process's pool, and returns the tensors over them."""
         storages = [_land(piece) for piece in self.pieces]
         return [view(storages[piece], *layout) for piece, layout in self.tensors]
 
 
 def copy_of(tensors: list[torch.Tensor]) -> Copy:
-    """The pieces point at the memory of host tensors: the bytes are read when they are serialised or landed."""
+    """A host tensor is not copied yet: its piece points at its memory, which Ray or `Copy.land` reads later."""
     spans: dict[torch.UntypedStorage, tuple[int, int]] = {}
     for tensor in tensors:
         start, end = checked_span(tensor)

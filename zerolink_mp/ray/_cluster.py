@@ -18,11 +18,11 @@ _SHARES_OF_A_GPU = 1000
 _SPREAD = {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": "SPREAD"}
 
 _lock = threading.Lock()
-_users = 0  # groups that use a connection of our own making
+_users = 0  # how many groups use a connection to Ray that `connect` made
 
 
 def connect() -> bool:
-    """Whether the caller must `disconnect`. A connection that the program made is never ended."""
+    """Connects to Ray if need be. False if the program itself had connected: the caller must then not `disconnect`."""
     global _users
     with _lock:
         if not ray.is_initialized():
@@ -42,6 +42,8 @@ def disconnect() -> None:
 
 
 class Seat(NamedTuple):
+    """Where one worker runs. A worker that replaces a dead one takes its seat."""
+
     gpu: int | None
     """The worker's current CUDA device, as the worker numbers them."""
     options: dict[str, Any]
@@ -74,6 +76,7 @@ def seats(num_workers: int, devices: list[torch.device] | None) -> list[Seat]:
 def _gpu_seat(index: int | None, workers_per_gpu: int) -> Seat:
     if index is None:
         return Seat(0, _SPREAD | {"num_gpus": max(1, _SHARES_OF_A_GPU // workers_per_gpu) / _SHARES_OF_A_GPU})
-    # The smallest share only steers the worker to a node that has GPUs. It sees them all, under the node's numbers.
+    # Ask for the smallest share of a GPU, only so that Ray picks a node that has some. The variable stops Ray from
+    # hiding the others, so `index` is the node's own number for the GPU.
     variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     return Seat(index, _SPREAD | {"num_gpus": 1 / _SHARES_OF_A_GPU, "runtime_env": {"env_vars": variables}})

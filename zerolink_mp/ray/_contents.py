@@ -54,7 +54,10 @@ def _block_or_buffer(storage: torch.UntypedStorage) -> object:
 
 
 class _Aside(Aside):
-    """Its items are all tensors with some bytes in them. Ray's own references are numbered from -1 down."""
+    """Collects tensors that have data in `items`, and Ray's object references and actor handles in `references`.
+
+    A reference's placeholder has a negative index, from -1 down, so that one list can serve both when decoding.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,7 +77,7 @@ class _Aside(Aside):
 
 
 class _Encoder(Encoder, CloudPickler):  # type: ignore[misc, unused-ignore]
-    """What is of no kind is left to Ray's pickler, which can also send lambdas and classes."""
+    """Leaves the types that our codec does not know to Ray's pickler, which can also send lambdas and classes."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, ray.ObjectRef | ActorHandle):

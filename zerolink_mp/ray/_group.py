@@ -129,7 +129,7 @@ class WorkerGroup:
             handle: Broadcast[T] = Broadcast(key)
             stored[key] = snapshot
             self._broadcasts.add(key)
-            # A finalizer may interrupt Ray's own code, so the workers hear of it at the next call.
+            # A finalizer may interrupt Ray's own code, so it must not call Ray. The next `_call` tells the workers.
             weakref.finalize(handle, self._forgotten.append, key)
             return handle
 
@@ -149,7 +149,7 @@ class WorkerGroup:
             self._closed = True
             for worker in list(self._workers.values()):
                 self._dismiss(worker)
-        with self._turn:  # A call on another thread fails now, and must have left Ray before Ray ends.
+        with self._turn:  # A call on another thread now fails. Wait for it to return before ending Ray.
             while self._broadcasts:
                 del stored[self._broadcasts.pop()]
             if self._must_disconnect:
@@ -157,7 +157,7 @@ class WorkerGroup:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
-        """Gives one caller at a time a full group of idle workers."""
+        """Lets one caller in at a time, once every worker is idle and the dead ones have been replaced."""
         with self._turn:
             self._require_open()
             while self._forgotten:
@@ -212,7 +212,7 @@ class WorkerGroup:
         try:
             return ray.get(answer)
         except RayActorError as error:
-            if isinstance(error, RayTaskError):  # The user's function met another actor's death.
+            if isinstance(error, RayTaskError):  # The worker lives: the user's function called an actor that died.
                 raise
             self._require_open()
             self._dismiss(worker)
@@ -231,7 +231,11 @@ class WorkerGroup:
             worker.actor.drop.remote(key)
 
     def _distribute(self, key: str, shipment: Shipment, workers: list[_Remote]) -> None:
-        """Sends a copy only to a worker that can reach neither the driver's memory nor a neighbour's."""
+        """Stores an object in each of `workers`, with as few copies as it can.
+
+        A worker gets a copy only if it can reach neither the driver's memory nor that of a donor, which is a worker on
+        its node that has the object already.
+        """
 
         def offer(parcel: Parcel, node: str) -> None:
             for worker, took in self._ask((one for one in workers if one.node == node), "store", key, parcel).items():

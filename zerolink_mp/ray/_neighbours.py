@@ -1,8 +1,10 @@
 """The pools of other processes that this one has received from.
 
-Each Ray worker has a pool of its own, and a pool's members clean up only when they allocate from it or read its
-figures. A receiver does neither, so a killed actor's memory would stay for as long as a receiver had its pool mapped.
-A thread therefore watches these pools. It also keeps them mapped: a receiver that took turns between two senders would
+Each Ray worker has a pool of its own. A pool's members clean up after a dead one only when they allocate from the pool
+or read its figures. A receiver does neither, so a killed actor's memory would stay for as long as a receiver had its
+pool mapped. A thread therefore watches these pools.
+
+They are also kept mapped while no block of theirs is held. A receiver that took turns between two senders would
 otherwise leave one pool to join the other, and fault in every page again.
 """
 
@@ -27,19 +29,19 @@ class _Neighbour(NamedTuple):
     maker_pid: int
 
 
-_kept: dict[int, _Neighbour] = {}  # by pool id, with the most recent last; each has a use of its pool
+_kept: dict[int, _Neighbour] = {}  # by pool id, the most recent last; `zl_use_pool` keeps each mapped
 _lock = threading.Lock()
 _watching = False
 
 
 def makers(addresses: set[int]) -> dict[int, int]:
-    """For those pools whose maker is known, its pid by the pool's id. The caller holds a lease in each."""
+    """The pid of the process that made each pool, by pool id, where it is known. The caller has a lease in each."""
     known = {pool_id: neighbour.maker_pid for pool_id, neighbour in _kept.copy().items()} | {home().id: os.getpid()}
     return {pool_id: known[pool_id] for address in addresses if (pool_id := MemoryPool(address).id) in known}
 
 
 def keep(addresses: set[int], maker_pids: dict[int, int]) -> None:
-    """The caller holds a lease in each of the pools."""
+    """Keeps the pools at these addresses mapped and watched. The caller has a lease in each."""
     global _watching
     with _lock:
         for pool in map(MemoryPool, addresses - {home().address}):

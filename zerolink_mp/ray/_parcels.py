@@ -34,7 +34,11 @@ def is_verifying() -> bool:
 
 
 class Handles(NamedTuple):
-    """Tensors in pools. They carry no tickets, so any number of receivers can open them while the `Shipment` lives."""
+    """Names tensors that are in pools.
+
+    The sender's `Shipment` holds their blocks, so the handles need no tickets, and any number of receivers can open
+    them for as long as it lives.
+    """
 
     node: str
     pickled: bytes
@@ -50,7 +54,7 @@ class Parcel(NamedTuple):
     copy: _by_value.Copy | None = None
 
     def open(self) -> Contents | None:
-        """None if the receiver needs a parcel with a copy."""
+        """None if this process cannot reach the tensors, and must ask the sender for a parcel with a copy."""
         if self.copy is not None:
             tensors = self.copy.land()
             if tensors:
@@ -75,7 +79,7 @@ def claim(handles: Handles) -> list[torch.Tensor] | None:
         tensors: list[torch.Tensor] = pickle.loads(handles.pickled)
     except (HandleError, PoolExhaustedError, OSError, CudaError) as error:
         if type(error) is HandleError and not isinstance(error.__cause__, PermissionError):
-            raise  # damage, such as a GPU that has read unfinished data, which a copy would only hide
+            raise  # The data is damaged, as when a GPU has read an unfinished tensor. A copy would only hide that.
         logger.debug("asking for a copy: %s", str(error))  # A log record that kept the error would keep its leases.
         return None
     leases = (devices.of(tensor).lease_of(tensor.untyped_storage()) for tensor in tensors)
@@ -84,7 +88,7 @@ def claim(handles: Handles) -> list[torch.Tensor] | None:
 
 
 class Shipment:
-    """The sender's side. It must live until every receiver has opened its parcel."""
+    """An object at its sender, which makes its parcels. It must live until every receiver has opened its own."""
 
     def __init__(self, contents: Contents, verify: bool) -> None:
         self.contents = contents
@@ -94,7 +98,7 @@ class Shipment:
         self._handles: Handles | None = None
 
     def _parcel(self) -> Parcel:
-        """The first parcel is the send, and fixes the checksums."""
+        """A parcel without tensors. The first one counts as the send, so the checksums are taken only then."""
         if self._verify and self._checksums is None:
             self._checksums = _by_value.checksums(self.contents.tensors)
         return Parcel(self.contents.skeleton, self._checksums)
@@ -109,7 +113,8 @@ class Shipment:
             pickled = bytes(standard.dumps(pooled, message := Message()))
             maker_pids = _neighbours.makers({lease.pool for lease in message.leases})
             self._message, self._handles = message, Handles(this_node(), pickled, maker_pids)
-            # Later copies read the pool too: it has what the neighbours got, and no other thread can move it.
+            # Make later copies from the pooled tensors too. They have the bytes that receivers on this node got, and
+            # no other thread can move them in mid-copy.
             self.contents = self.contents._replace(tensors=pooled)
         return self._parcel()._replace(handles=self._handles)
 
@@ -120,7 +125,11 @@ class Shipment:
 
 
 def _move(tensor: torch.Tensor) -> bool:
-    """Under Ray a program may count on a NumPy view staying one, so an unresizable storage is never moved."""
+    """Moves a tensor's storage into the pool in place, and says whether it is there now.
+
+    A host storage that cannot be resized is never moved. It may have a NumPy view, which a move would cut off, and
+    which a Ray program may rely on.
+    """
     device, on_host = devices.of(tensor), tensor.is_cpu
     if device.lease_of(tensor.untyped_storage()) is not None:
         return True
@@ -128,13 +137,16 @@ def _move(tensor: torch.Tensor) -> bool:
         return False
     slow_to_free = on_host and tensor.untyped_storage().nbytes() >= _SLOW_FREE_BYTES
     if (moved := device.move_in(tensor, keep_old_buffer=slow_to_free) is not None) and slow_to_free:
-        # The old buffer goes once the message has left, so that the receiver does not wait for that.
+        # Free the old buffer after the message has left, so that the receiver does not wait while it is unmapped.
         threading.Timer(_FREE_DELAY_S, vars(tensor.untyped_storage()).pop, ["_zerolink_old_buffer", None]).start()
     return moved
 
 
 def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
-    """Torch's own ways of sharing serve one reader of the same family, so what cannot move is copied into the pool."""
+    """The tensors, each moved or else copied into the pool. None if there is no pool for one of them.
+
+    Torch's own sharing is no fallback here: it serves only one reader, which must be of the sender's process family.
+    """
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     pooled = []
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""The Ray Direct Transport. It is one-sided: the sender describes its tensors once, and each receiver helps itself."""
+"""The Ray Direct Transport. It is one-sided: the sender describes its tensors once, and each receiver fetches them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ from ._parcels import Parcel, Shipment, claim, is_verifying, this_node
 
 NAME = "zerolink"
 # Ray gives every actor with a transport two threads of its own. Receiving runs on the first, so two actors that asked
-# each other for a copy there would deadlock. The second only aborts transfers, and never waits.
+# each other for a copy there would deadlock. Copies are therefore made on the second, which has this name. Ray uses it
+# only to abort transfers, so it never waits.
 _SPARE_THREAD = "_ray_system_error"
 
 _shipments: dict[str, Shipment] = {}  # by object id, for as long as the reference is in scope
@@ -50,12 +51,15 @@ class _Metadata(TensorTransportMetadata):  # type: ignore[misc, unused-ignore]
 
 @functools.lru_cache(maxsize=1)
 def _pickled_handle(actor_id: str | None) -> bytes | None:
-    """The handle is a weak one, so it does not keep its actor alive."""
+    """This actor's own handle, or None outside an actor. It is a weak handle, so it does not keep the actor alive."""
     return pickle.dumps(ray.get_runtime_context().current_actor) if actor_id else None
 
 
 def _copy_from_actor(actor: object, obj_id: str) -> Parcel | None:
-    """Runs on the spare thread, where reading a GPU would invalidate a capture that the actor's own code is making."""
+    """Runs in the sending actor, on `_SPARE_THREAD`.
+
+    The actor's own code may be capturing a CUDA graph meanwhile. Reading the GPU would invalidate that, so this waits.
+    """
     if (shipment := _shipments.get(obj_id)) is None:
         return None
     on_gpu = any(tensor.is_cuda for tensor in shipment.contents.tensors)
@@ -72,7 +76,7 @@ def _ask_for_copy(obj_id: str, parcel: Parcel, metadata: _Metadata) -> Parcel | 
     if metadata.actor is not None:
         call = pickle.loads(metadata.actor).__ray_call__.options(concurrency_group=_SPARE_THREAD)
         return ray.get(call.remote(_copy_from_actor, obj_id))  # type: ignore[no-any-return]
-    # Nobody can call a driver, so a task on its node reads its pool.
+    # The sender is no actor, and so cannot be called. A task on its node reads the tensors from its pool instead.
     assert parcel.handles is not None
     options: dict[str, Any] = {"scheduling_strategy": NodeAffinitySchedulingStrategy(parcel.handles.node, soft=False)}
     if metadata.visible_gpus is not None:
@@ -139,7 +143,8 @@ class Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
             else:
                 metadata.parcel = shipment.by_handle()
         except Exception as error:
-            # Ray has stored the tensors already, and frees them only once it has metadata. So the receiver raises.
+            # Raising here would leak the tensors: Ray has stored them already, and frees them only if it gets metadata.
+            # So the error travels in the metadata, and the receiver raises it.
             metadata.parcel = error.with_traceback(None)
         else:
             _shipments[obj_id] = shipment

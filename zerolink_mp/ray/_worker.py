@@ -15,7 +15,7 @@ from ._parcels import Parcel, Shipment, is_verifying, this_node
 
 
 class Worker:
-    """Methods that are given a parcel answer None or False, having done nothing, if they need a copy instead."""
+    """A method that cannot reach its parcel's tensors does nothing, and returns None or False to ask for a copy."""
 
     def __init__(self) -> None:
         self._results: dict[str, Shipment] = {}
@@ -32,7 +32,7 @@ class Worker:
         return this_node(), os.getpid()
 
     def ping(self) -> None:
-        """Returns once all earlier calls have."""
+        """An actor runs its calls in order, so an answer shows that this one is alive and idle."""
 
     def store(self, key: str, parcel: Parcel) -> bool:
         if (contents := parcel.open()) is None:
