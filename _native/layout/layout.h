@@ -12,7 +12,8 @@
  * state of the last commit, and every invariant below holds at each commit.
  *
  * A type or constant that is stored in the file or in a handle belongs in this header, and any change to one needs a
- * new ZL_LAYOUT_VERSION. tests/native/test_c_layout.py fails until it has one.
+ * new ZL_LAYOUT_VERSION. tests/native/test_c_layout.py fails until it has one. Raise it too for a change to
+ * what Python writes for other programs to read, such as a published object's manifest.
  *
  * The words:
  *   pool       the shared memory file
@@ -37,7 +38,7 @@
 #include "base/base.h"
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 3 };
+enum { ZL_LAYOUT_VERSION = 4 };
 enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
 enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
 enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */

@@ -147,3 +147,12 @@ def test_message_can_be_loaded_again_while_its_tensor_lives(peer):
     first = pickle.loads(message)
     assert pickle.loads(message).is_set_to(first)
     assert peer.call(pickle.loads, message).is_set_to(first)
+
+
+def test_subclass_may_use_a_name_that_the_standard_queue_does_not():
+    class Tagging(mp.queue.Queue):
+        def _send(self, item):
+            self.put(("tag", item))
+
+    (queue := Tagging())._send({1})
+    assert queue.get() == ("tag", {1})

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
+import torch
 from support import PATIENCE_S, send_to_self
 
 import zerolink_mp as mp
@@ -91,8 +94,33 @@ def test_owner_keeps_nothing_of_an_encoding_that_failed():
 
 def test_what_was_set_aside_loads_only_with_its_items():
     register_note()
-    data = b"".join(encode([Note.of(b"old")], aside := Aside()))
+    data = encode([Note.of(b"old")], aside := Aside())
     assert [bytes(block.lease) for block in aside.items] == [b"old"]
     assert Decoder(data, [block_with(b"new")]).load()[0].text() == b"new"
     with pytest.raises(RuntimeError, match="set aside"):
         pickle.loads(data)
+
+
+class Frame:
+    """Its state is a buffer that the next frame fills again."""
+
+    scratch = np.empty(1 << 17, np.uint8)
+
+    def __init__(self, value):
+        self.value = value
+
+    def __getstate__(self):
+        self.scratch[:] = self.value
+        return {"pixels": self.scratch[:]}
+
+
+@pytest.mark.parametrize("way", ["publish", "SharedList", "Pipe"])
+def test_buffer_is_read_before_a_later_object_refills_it(way, name):
+    carry = WAYS.get(way, lambda item, name: mp.SharedList([item])[0])
+    assert [set(frame.pixels) for frame in carry([Frame(1), Frame(2)], name)] == [{1}, {2}]
+
+
+def test_our_entries_in_forking_pickler_can_be_pickled_themselves():
+    reduce = pickle.loads(pickle.dumps(ForkingPickler._extra_reducers[torch.Tensor]))
+    rebuild, arguments = reduce(torch.ones(2))
+    assert mp.is_pooled(rebuild(*arguments))

@@ -102,8 +102,7 @@ def test_package_that_is_switched_off_imports_whatever_has_changed(name):
 )
 def test_a_trial_is_not_misled_by_the_mode_of_its_first_caller(mode):
     working, faults = probe.table()
-    for tried in probe._parts.values():
-        tried.cache_clear()
+    probe._results.clear()
     with mode():
         assert probe.table() == (working, {})
     assert faults == {}

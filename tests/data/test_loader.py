@@ -1,16 +1,19 @@
 """What the DataLoader hook adds: batches born in the pool, small slices, and nothing stranded."""
 
 import gc
+import multiprocessing
+import threading
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from support import KIB, MIB, PATIENCE_S, kept, values_in, wait_for_live_bytes
+from support import KIB, MIB, PATIENCE_S, kept, values_in, wait_for_live_bytes, wait_until
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import zerolink_mp as mp
+from zerolink_mp._memory import home, lib
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -202,3 +205,36 @@ def test_full_pool_is_an_error_in_the_loop_and_not_a_hang(ctx, batch_size):
     gc.collect()
     assert 4 <= len(hoard) <= 16
     assert [values_in(batch) for batch in hoard] == [[i] for i in range(len(hoard))]
+
+
+class Logging(Dataset):
+    """Puts on a standard queue, whose feeder is then held up while it looks for the worker's result queue."""
+
+    def __init__(self):
+        self.log, self.looking, self.batches_sent = multiprocessing.Queue(), threading.Event(), threading.Event()
+
+    def __len__(self):
+        return 3
+
+    def hold_up(self, frame, event, _):
+        is_log = threading.current_thread() is self.log._thread
+        if is_log and event == "return" and frame.f_code.co_name == "find_result_queue":
+            self.looking.set()
+            self.batches_sent.wait(PATIENCE_S)
+
+    def __getitem__(self, i):
+        if i == 0:
+            threading.setprofile(self.hold_up)
+            self.log.put("started")
+            assert self.looking.wait(PATIENCE_S)
+        if i == 2:
+            wait_until(lambda: home().figures().counters[lib.ZL_TENSORS_SENT] == 2)
+            self.batches_sent.set()
+        return torch.full((4,), i)
+
+
+def test_another_queues_feeder_does_not_free_the_unread_batches():
+    dataset, fork = Logging(), multiprocessing.get_context("fork")
+    batches = iter(load(dataset, fork, num_workers=1, prefetch_factor=3))
+    assert dataset.log.get(timeout=PATIENCE_S) == "started"
+    assert [values_in(batch) for batch in batches] == [[0], [1], [2]]

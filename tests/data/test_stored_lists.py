@@ -46,3 +46,9 @@ def test_what_is_stored_today_names_the_same_modules_as_version_1():
     again = pickle.dumps(mp.SharedList(pickle.loads(stored)))
     ours = re.compile(rb"zerolink_mp[a-z_.]*")
     assert set(ours.findall(again)) == set(ours.findall(stored)) == {b"zerolink_mp", b"zerolink_mp._shared_list"}
+
+
+def test_a_pickled_dataloader_hook_keeps_its_name():
+    stored = b"(czerolink_mp._loader\nworker_init_fn\nczerolink_mp._loader\n_run_both\nt."
+    assert pickle.loads(stored) == (mp.worker_init_fn, mp.with_worker_init(print).func)
+    assert b"zerolink_mp._data" not in pickle.dumps([mp.worker_init_fn, mp.with_worker_init(print)])

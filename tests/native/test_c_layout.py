@@ -11,6 +11,7 @@ from fingerprint import code_of, fingerprint, names_in
 # that is edited lets two builds corrupt each other's pools.
 FINGERPRINTS = {
     3: "4e68ccb37614960f",
+    4: "c2ac6f32e824b8bf",
 }
 LATEST = max(FINGERPRINTS)
 RAISE_THE_VERSION = f"Raise ZL_LAYOUT_VERSION to {LATEST + 1}"

@@ -14,7 +14,7 @@ from types import GenericAlias
 from typing import Any, cast
 
 from .._base.extension import lib, native
-from .._codec import Block, Message, Scope, encode, routes, standard
+from .._codec import Block, Message, Scope, encode_in_parts, routes, standard
 from .._memory.pool import MemoryPool
 
 _NOT_ASKED: Any = object()
@@ -58,6 +58,18 @@ class _Remains:
 
     def __getattr__(self, name: str) -> Any:
         raise OSError("handle is closed")
+
+
+def _send(channel: native.Channel, obj: Any, timeout: float | None, route: routes.Route | None) -> None:
+    message = Message(channel.lease.pool)
+    message.substitute = None if route is None else route.substitute_in(obj)
+    try:
+        channel.put_pickle(encode_in_parts(obj, message), message.leases, timeout)
+    except Exception:  # not Ctrl-C, which may come when the message is already in the queue
+        message.discard()
+        raise
+    finally:
+        message.leases.clear()  # a traceback would keep them
 
 
 class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
@@ -107,22 +119,11 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             self._channel.wait_for_room(timeout)
             timeout = None if timeout is None else timeout - (time.monotonic() - start)
         try:
-            self._send(obj, timeout, self._route)
+            _send(self._channel, obj, timeout, self._route)
         except Exception:
             if self._route is None:
                 raise
-            self._send(self._route.report_of_failure(obj), timeout, None)
-
-    def _send(self, obj: Any, timeout: float | None, route: routes.Route | None) -> None:
-        message = Message(self._channel.lease.pool)
-        message.substitute = None if route is None else route.substitute_in(obj)
-        try:
-            self._channel.put_pickle(encode(obj, message), message.leases, timeout)
-        except Exception:  # not Ctrl-C, which may come when the message is already in the queue
-            message.discard()
-            raise
-        finally:
-            message.leases.clear()  # a traceback would keep them
+            _send(self._channel, self._route.report_of_failure(obj), timeout, None)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if self._closed:

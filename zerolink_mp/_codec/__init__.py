@@ -5,7 +5,7 @@ kind, and takes one call of `register`. `standard` applies the same kinds to the
 """
 
 from .blocks import Block
-from .encoding import Decoder, Encoder, encode, survey
+from .encoding import Decoder, Encoder, encode, encode_in_parts, encode_into, survey
 from .kinds import register
 from .owners import Aside, ByValue, Message, Owner, Scope
 
@@ -19,6 +19,8 @@ __all__ = [
     "Owner",
     "Scope",
     "encode",
+    "encode_in_parts",
+    "encode_into",
     "register",
     "survey",
 ]

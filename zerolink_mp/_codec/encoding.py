@@ -10,9 +10,7 @@ from .kinds import by_way, forking_table, senders
 from .owners import Aside, Owner, placeholder
 
 
-class _Chunks(list[Any]):
-    """A file that copies nothing. Protocol 5 writes a large buffer as it is, so only this list's reader copies it."""
-
+class _Parts(list[Any]):
     write = list.append
 
 
@@ -21,7 +19,8 @@ class Encoder(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         owner, cls = self.owner, type(obj)
-        if (entry := forking_table.get(cls)) is not None and owner.way == "send":
+        if cls in forking_table and owner.way == "send":
+            entry = forking_table[cls]
             return entry(obj) if (send := senders.get(entry)) is None else send(owner, obj)
         reducers = by_way[owner.way]
         for base in cls.__mro__:
@@ -30,17 +29,26 @@ class Encoder(pickle.Pickler):
         return NotImplemented
 
 
-def encode(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> list[Any]:
-    """A pickle of `obj`, as a list of buffers that are yet to be joined. After a failure the owner keeps nothing."""
-    chunks = _Chunks()
-    encoder = encoder_type(chunks, 5)
+def encode_into(file: Any, obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> None:
+    """Writes a pickle of `obj`. After a failure the owner keeps nothing."""
+    encoder = encoder_type(file, 5)
     encoder.owner = owner
     try:
         encoder.dump(obj)
     except BaseException:
         owner.discard()
         raise
-    return chunks
+
+
+def encode(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> bytes:
+    encode_into(file := io.BytesIO(), obj, owner, encoder_type)
+    return file.getvalue()
+
+
+def encode_in_parts(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> list[Any]:
+    """The pickle as buffers that are yet to be joined. A large one is the object's own memory, and not a copy."""
+    encode_into(parts := _Parts(), obj, owner, encoder_type)
+    return parts
 
 
 class Decoder(pickle.Unpickler):
@@ -75,7 +83,7 @@ class _Surveyor(Encoder):
 def survey(obj: object, cls: type) -> list[Any] | None:
     """The objects of `cls` that sending `obj` would meet, or None if it cannot be pickled. Nothing is sent."""
     try:
-        encode(obj, found := _Survey(cls), _Surveyor)
+        encode_in_parts(obj, found := _Survey(cls), _Surveyor)
     except Exception:
         return None
     return found.items

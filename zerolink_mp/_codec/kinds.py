@@ -21,6 +21,10 @@ by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
 _in_forking_table = False
 
 
+def _send_by_outbox(send: Reducer, obj: object) -> Any:
+    return send(Owner(), obj)
+
+
 def register(
     cls: type,
     *,
@@ -42,7 +46,7 @@ def register(
         store: For a SharedList. It puts the memory's bytes into the pickle.
     """
     if send is not None:
-        entries[cls] = functools.wraps(send)(lambda obj: send(Owner(), obj))
+        entries[cls] = functools.partial(_send_by_outbox, send)
         senders.update({entry: send for entry in (entries[cls], in_place_of) if entry})
         if _in_forking_table:
             forking_table[cls] = entries[cls]

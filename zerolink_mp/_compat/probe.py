@@ -5,9 +5,9 @@ is None from then on, and its callers do without. It is tried when first needed,
 """
 
 import contextlib
-import functools
+import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from .._base.log import warn_once
 T = TypeVar("T")
 
 _parts: dict[str, Callable[[], object]] = {}
+_results: dict[str, Any] = {}
 _faults: dict[str, str] = {}
 
 
@@ -25,8 +26,7 @@ def part(loss: str) -> Callable[[Callable[[], T]], Callable[[], T | None]]:
     def decorate(trial: Callable[[], T]) -> Callable[[], T | None]:
         name = trial.__name__.replace("_", " ")
 
-        @functools.cache
-        def tried() -> T | None:
+        def run() -> T | None:
             try:
                 # The first caller may be under a dispatch mode, such as that of fake tensors, which spoils a trial.
                 with getattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)():
@@ -37,6 +37,11 @@ def part(loss: str) -> Callable[[Callable[[], T]], Callable[[], T | None]]:
                 f"cannot use this torch's {name}", f"{_faults[name]} Install another torch or a newer zerolink_mp."
             )
             return None
+
+        def tried() -> T | None:
+            if name not in _results:  # not functools.cache, which torch.compile would look through
+                _results[name] = (torch.compiler.disable(run) if "torch._dynamo" in sys.modules else run)()
+            return _results[name]  # type: ignore[no-any-return]
 
         _parts[name] = tried
         return tried

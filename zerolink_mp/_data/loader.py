@@ -20,7 +20,7 @@ def worker_init_fn(worker_id: int) -> None:
 
     A spawned worker has to import this package to find the hook, and that alone puts its batches in the pool.
     """
-    if torch.utils.data.get_worker_info() is not None and (collation := hooks.collation()) is not None:
+    if devices.host.pools_tensors and torch.utils.data.get_worker_info() and (collation := hooks.collation()):
         collators, torchs_own = collation
         if collators.get(torch.Tensor) is torchs_own:
             collators[torch.Tensor] = functools.partial(_collate_tensors, torchs_own)
@@ -38,3 +38,7 @@ def with_worker_init(fn: Callable[[int], object] | None) -> Callable[[int], None
     if not callable(fn):
         raise TypeError(f"with_worker_init() takes a function of the worker's id, not {type(fn).__name__}")
     return functools.partial(_run_both, fn)
+
+
+# A program may pickle the hook with its settings, so its name stays the same in every release.
+worker_init_fn.__module__ = _run_both.__module__ = "zerolink_mp._loader"

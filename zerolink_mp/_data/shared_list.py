@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar, overload
 import torch
 
 from .._base.extension import lib, native
-from .._codec import Block, ByValue, encode, register
+from .._codec import Block, ByValue, encode_into, register
 from .._memory import block_with
 from .._tensors import devices
 
@@ -100,7 +100,7 @@ class SharedList(Sequence[T]):
         file, offsets, owner = io.BytesIO(), array.array("Q", [0]), ByValue()
         for item in iterable:
             try:
-                file.writelines(encode(item, owner))
+                encode_into(file, item, owner)
             except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
                 raise TypeError(
                     f"cannot put item {len(offsets) - 1} in a SharedList: {str(error).rstrip('.')}. Each item must "

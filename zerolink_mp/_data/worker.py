@@ -53,19 +53,18 @@ class _Results:
         return item[0], wrap_error(where=f"in DataLoader worker process {self.worker.id}")
 
 
-_results: _Results | None = None
+_routes: dict[int, _Results] = {}
 
 
 def find_route(queue: object) -> _Results | None:
     """Serves as `routes.find`."""
-    global _results
     if (worker := get_worker_info()) is None:
         return None
-    if _results is None or _results.worker is not worker:
-        _results = _Results(worker)
+    # Two feeder threads may come here together. Replacing one's route would end its scope, and the batches in that.
+    results = _routes.get(id(worker)) or _routes.setdefault(id(worker), _Results(worker))
     if queue is None:
-        return _results if threading.current_thread() is getattr(_results.queue, "_thread", None) else None
-    return _results if queue is _results.queue else None
+        return results if threading.current_thread() is getattr(results.queue, "_thread", None) else None
+    return results if queue is results.queue else None
 
 
 def _is_small_slice(tensor: torch.Tensor) -> bool:

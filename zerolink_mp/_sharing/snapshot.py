@@ -38,17 +38,13 @@ class _Contents:
         """Returns what unpickles as the copy. On the host that is a lease, since `load` chooses how to map it."""
         if not storage.nbytes():
             return Call(rebuild.empty_storage, storage.device)
-        name = storage.device.type
-        handle = self._add_or_refuse(devices.named(name).copy_in(storage, "publish a CUDA tensor"), storage.device)
-        return Call(blocks.claim, handle, lib.ZL_DATA) if name == "cpu" else Call(rebuild.storage, name, handle)
-
-    def _add_or_refuse(self, lease: native.Lease | None, device: torch.device) -> bytes:
-        if lease is None:
+        if (lease := devices.of(storage).copy_in(storage)) is None:
             raise RuntimeError(
-                f"cannot publish a tensor on {device}: zerolink_mp has no pool for tensors there, and torch's own "
-                "sharing would not outlive the publisher. Publish a copy on the CPU, and let each reader move it."
+                f"cannot publish a tensor on {storage.device}: zerolink_mp has no pool for tensors there, and torch's "
+                "own sharing would not outlive the publisher. Publish a copy on the CPU, and let each reader move it."
             )
-        return self.add(lease)
+        handle = self.add(lease)
+        return Call(rebuild.storage, handle, "cuda") if storage.is_cuda else Call(blocks.claim, handle, lib.ZL_DATA)
 
     def add_block(self, block: Block) -> Call:
         """A SharedList's block never changes, so it is copied only if it lies in another pool."""
@@ -59,7 +55,7 @@ class _Contents:
 def take(obj: object) -> Snapshot:
     """Nothing is copied until the whole of `obj` is known to pickle."""
     try:
-        structure = b"".join(encode(obj, aside := Aside()))
+        structure = encode(obj, aside := Aside())
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise TypeError(
             f"cannot publish this {type(obj).__name__}: {str(error).rstrip('.')}. "

@@ -53,8 +53,8 @@ class Device:
         attribute ``_zerolink_old_buffer``.
         """
 
-    def copy_in(self, storage: torch.UntypedStorage, action: str) -> native.Lease | None:
-        """A new block with a finished copy of the storage, or None. An error says that `action` cannot be done."""
+    def copy_in(self, storage: torch.UntypedStorage) -> native.Lease | None:
+        """A new block with a finished copy of the storage, or None."""
 
     def map(self, lease: native.Lease) -> None:
         """Makes a block of a slab usable in this process."""

@@ -31,7 +31,7 @@ class HostMemory(devices.Device):
 
     has_pool = True
 
-    def copy_in(self, storage: torch.UntypedStorage, action: str) -> native.Lease:
+    def copy_in(self, storage: torch.UntypedStorage) -> native.Lease:
         self.storage_over(lease := native.allocate(storage.nbytes(), lib.ZL_DATA)).copy_(storage)
         return lease
 
@@ -83,7 +83,7 @@ class Host(HostMemory):
             return placement.pool_tensor(item, keep_old_buffer)
         return placement.pool_storage(item, None, keep_old_buffer)
 
-    def copy_in(self, storage: torch.UntypedStorage, action: str) -> native.Lease:
+    def copy_in(self, storage: torch.UntypedStorage) -> native.Lease:
         return placement.copy_on_host(storage)
 
     def checksum(self, lease: native.Lease, start: int, end: int) -> int:

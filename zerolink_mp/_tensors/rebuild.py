@@ -1,4 +1,8 @@
-"""What a receiver runs. Pickles name these functions."""
+"""What a receiver runs. Pickles name these functions.
+
+Keep the names of `plain_tensor`, `strided_tensor` and `storage`. A receiver of another release then gets as far as the
+handle, and can say that its version differs.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ def plain_tensor(handle: bytes) -> torch.Tensor:
     return devices.host.receive_plain(handle)
 
 
-def storage(device_name: str, handle: bytes, promise: bytes | None = None) -> torch.UntypedStorage:
+def storage(handle: bytes, device_name: str = "cpu", promise: bytes | None = None) -> torch.UntypedStorage:
     device = devices.named(device_name)
     received = device.receive(handle, promise)
     if sent := handle[_HANDLE_BYTES:]:
@@ -36,8 +40,9 @@ def storage(device_name: str, handle: bytes, promise: bytes | None = None) -> to
             count_integrity_failure()
             del received  # or the traceback would hold the block
             raise IntegrityError(
-                f"a tensor of {end - start} bytes changed between its send and its receipt. A sent tensor is the same "
-                "memory on both sides, so do not refill it after put(): send a clone(), or make a new one each time."
+                f"a {'CUDA ' * (device_name == 'cuda')}tensor of {end - start} bytes changed between its send and its "
+                "receipt. A sent tensor is the same memory on both sides, so do not refill it after put(): send a "
+                "clone(), or make a new one each time."
             )
     return received
 
@@ -46,7 +51,7 @@ def empty_storage(device: torch.device) -> torch.UntypedStorage:
     return torch.UntypedStorage(0, device=device)
 
 
-def dense(over: torch.UntypedStorage, layout: layouts.Layout, parameter: bool, requires_grad: bool) -> torch.Tensor:
+def strided_tensor(over: torch.UntypedStorage, layout: layouts.Layout, parameter: bool, requires_grad: bool) -> Any:
     tensor = layouts.view(over, *layout)
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 

@@ -66,8 +66,8 @@ def _reduce_dense(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     if not tensor.untyped_storage().nbytes() or (pooled := _reduce_pooled(owner, tensor, span)) is None:
         return None
     torch.utils.hooks.warn_if_has_hooks(tensor)
-    parameter = type(tensor) is torch.nn.Parameter
-    return rebuild.dense, (Call(pooled[0], *pooled[1]), layouts.Layout.of(tensor), parameter, tensor.requires_grad)
+    layout, parameter = layouts.Layout.of(tensor), type(tensor) is torch.nn.Parameter
+    return rebuild.strided_tensor, (Call(pooled[0], *pooled[1]), layout, parameter, tensor.requires_grad)
 
 
 def _storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
@@ -86,7 +86,7 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
     handle = owner.keep(lease, rebuild.seal(device, lease, *span) if verify else b"")
     native.count(lib.ZL_TENSORS_SENT, 1)
     native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0] if was_pooled else 0)
-    return rebuild.storage, (name, handle, promise)
+    return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
 
 def _can_send(attribute: object) -> bool:

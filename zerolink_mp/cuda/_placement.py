@@ -41,7 +41,7 @@ def new_storage(nbytes: int, ordinal: int) -> torch.UntypedStorage | None:
     return native.storage_over(lease)
 
 
-def copy_in(storage: torch.UntypedStorage, action: str) -> native.Lease | None:
+def copy_in(storage: torch.UntypedStorage) -> native.Lease | None:
     """Waits for the copy, so that no reader depends on work that this process's death could cut short."""
     if (copy := new_storage(storage.nbytes(), storage.device.index)) is None:
         return None
@@ -51,7 +51,7 @@ def copy_in(storage: torch.UntypedStorage, action: str) -> native.Lease | None:
         with addresses.gate:  # or another thread's first send could free the storage's memory in mid-copy
             source = native.lease_of(storage)
             writers = _streams.named(_torch.declared_streams(storage) if source is None else source.streams)
-            _streams.refuse_capture(action, writers)
+            _streams.refuse_capture("publish a CUDA tensor", writers)
             _streams.join(stream, writers)
             _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
             _streams.synchronise([stream])

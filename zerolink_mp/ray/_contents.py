@@ -34,7 +34,7 @@ class Contents(NamedTuple):
 
 
 def take_apart(obj: object) -> Contents:
-    pickled = b"".join(encode(obj, aside := _Aside(), _Encoder))
+    pickled = encode(obj, aside := _Aside(), _Encoder)
     return Contents(Skeleton(pickled, aside.references), aside.items)
 
 

@@ -15,7 +15,7 @@ from .._codec import Message, standard
 from .._memory import home
 from .._memory.fallbacks import Fallback, count_fallback, count_integrity_failure
 from .._tensors import devices
-from .._tensors.layouts import Layout, view
+from .._tensors.layouts import Layout, bytes_of, view
 from ..cuda._driver import CudaError
 from . import _by_value, _neighbours
 from ._contents import Contents, Skeleton
@@ -142,6 +142,14 @@ def _move(tensor: torch.Tensor) -> bool:
     return moved
 
 
+def _pooled_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+    """On a GPU the copy is only queued. The send that follows orders it, as it does any other write."""
+    if not storage.is_cuda:
+        return None if (lease := devices.host.copy_in(storage)) is None else devices.host.storage_over(lease)
+    copy = devices.of(storage).new_storage(storage.nbytes(), storage.device.index)
+    return None if copy is None else bytes_of(copy).copy_(bytes_of(storage)).untyped_storage()
+
+
 def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
     """The tensors, each moved or else copied into the pool. None if there is no pool for one of them.
 
@@ -152,9 +160,9 @@ def _in_pool(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
     for tensor in tensors:
         if not _move(tensor):
             if (storage := tensor.untyped_storage()) not in copies:
-                if (lease := devices.of(storage).copy_in(storage, "send a CUDA tensor")) is None:
+                if (copy := _pooled_copy(storage)) is None:
                     return None
-                copies[storage] = devices.host.storage_over(lease)
+                copies[storage] = copy
                 count_fallback(Fallback.ray_copied)
             tensor = view(copies[storage], *Layout.of(tensor))
         pooled.append(tensor.detach())
