@@ -45,7 +45,7 @@ CHANGES = [
     ("use counts", "torch._C._storage_Use_Count = lambda storage: 0", "counts", ALL),
     ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL - {"viewed"}),
     ("shared descriptor", HIDDEN_DESCRIPTOR, "_get_shared_fd", ALL),
-    ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = lambda self, new: 0", "new", ALL),
+    ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = None", "_share_filename_cpu_", ALL),
     ("shared allocation", RENAMED_ALLOCATION, "_new_shared", ALL),
     ("override switch", "del torch._C.DisableTorchFunction", "DisableTorchFunction", ALL),
     ("version counter", "del torch.autograd.grad_mode._unsafe_preserve_version_counter", "_unsafe_preserve", ALL),
@@ -56,7 +56,7 @@ CHANGES = [
     ("worker loop", RENAMED_VARIABLE, "data_queue", ALL),
     ("profiler switch", "del torch.autograd.profiler._set_is_profiler_enabled", "_set_is_profiler_enabled", ALL),
     ("raw stream", MISSING_RAW_STREAM, "_cuda_getCurrentRawStream", ALL),
-    ("cuda export", "torch.UntypedStorage._share_cuda_ = None", "CUDA sharing", ALL),
+    ("cuda export", "torch.UntypedStorage._share_cuda_ = None", "_share_cuda_", ALL),
 ]
 
 

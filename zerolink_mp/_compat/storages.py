@@ -1,6 +1,5 @@
 """Torch's private parts that concern storages."""
 
-import inspect
 import sys
 from typing import Any
 
@@ -79,24 +78,26 @@ def in_torch_shared_memory(storage: torch.UntypedStorage) -> bool:
         return True
 
 
-def _method(name: str, *arguments: object, **keywords: object) -> str:
-    """For a method that we wrap, and cannot call on trial because it makes a file."""
-    inspect.signature(getattr(torch.UntypedStorage, name), follow_wrapped=False).bind(*arguments, **keywords)
+def _method(name: str) -> str:
+    """For a method that we wrap, and cannot call on trial because it makes a file or starts CUDA."""
+    expect(callable(getattr(torch.UntypedStorage, name)), f"a storage has a method {name}")
     return name
 
 
 @part("nothing stops a library from moving a shared storage out of the pool")
 def moves_to_shared_memory() -> tuple[str, ...]:
-    return _method("_share_fd_cpu_", None), _method("_share_filename_cpu_", None)
+    return _method("_share_fd_cpu_"), _method("_share_filename_cpu_")
 
 
 @part("a DataLoader's workers copy each batch once more")
 def shared_allocation() -> str:
-    return _method("_new_shared", 1, device="cpu")
+    """We replace this one, so its arguments must be those that ours takes."""
+    code = torch.UntypedStorage._new_shared.__code__
+    arguments = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    expect(arguments == ("size", "device"), "_new_shared takes a size and a device")
+    return "_new_shared"
 
 
 @part("CUDA tensors from torch's allocator go torch's own way")
 def cuda_export() -> str:
-    """It is only looked up: a call would start CUDA, and as a C method it has no signature."""
-    expect(callable(torch.UntypedStorage._share_cuda_), "a storage has a method for torch's CUDA sharing")
-    return "_share_cuda_"
+    return _method("_share_cuda_")
