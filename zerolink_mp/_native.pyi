@@ -1,5 +1,6 @@
 """The compiled extension. cffi makes `ffi` and `lib` from the C headers, and _native/python/ has the rest."""
 
+from collections.abc import Callable
 from typing import Any, final
 
 import torch
@@ -51,6 +52,12 @@ def bind_tensors(dlpack_exchange_api: object, dtypes: tuple[tuple[torch.dtype, i
 
 def try_dlpack(dlpack_exchange_api: object, /) -> tuple[torch.Tensor, int]:
     """Checks the table's version, and uses it to make and inspect a tensor. Returns that and its address."""
+
+def checked(function: Any, /, *arguments: Any) -> Any:
+    """Calls one of `lib`, and raises if that did not get the pool's lock."""
+
+def within(seconds: float, error: type[Exception], function: Callable[[], object], /) -> object:
+    """Calls `function`. If it waits longer than that for a pool's lock, it raises `error`."""
 
 def count(counter: int, amount: int, /) -> None: ...
 def forget_home() -> None: ...

@@ -24,20 +24,22 @@
 /* cffi: begin */
 typedef enum zl_status {
     ZL_OK,
-    ZL_SYSTEM,     /* a system call failed: see errno */
-    ZL_AGAIN,      /* the queue is empty, full or unfinished */
-    ZL_COLD,       /* the block needs new pages, and growth was not allowed */
-    ZL_LIMIT,      /* the block would take the pool past its limit */
-    ZL_NO_SPACE,   /* no free run of the file is long enough */
-    ZL_NO_MEMORY,  /* the kernel refused the pages */
-    ZL_NO_BLOCKS,  /* the table of blocks is full */
-    ZL_NO_TICKETS, /* the table of tickets is full */
-    ZL_NO_MEMBERS, /* the table of members is full */
-    ZL_NO_POOLS,   /* this process belongs to too many pools */
-    ZL_EXPIRED,    /* the handle's block has been freed */
-    ZL_DAMAGED,    /* not a handle, or not a pool */
-    ZL_VERSION,    /* made by a release with another layout */
-    ZL_NO_TASKS    /* task_done() without an unfinished task */
+    ZL_SYSTEM,       /* a system call failed: see errno */
+    ZL_AGAIN,        /* the queue is empty, full or unfinished */
+    ZL_COLD,         /* the block needs new pages, and growth was not allowed */
+    ZL_LIMIT,        /* the block would take the pool past its limit */
+    ZL_NO_SPACE,     /* no free run of the file is long enough */
+    ZL_NO_MEMORY,    /* the kernel refused the pages */
+    ZL_NO_BLOCKS,    /* the table of blocks is full */
+    ZL_NO_TICKETS,   /* the table of tickets is full */
+    ZL_NO_MEMBERS,   /* the table of members is full */
+    ZL_NO_POOLS,     /* this process belongs to too many pools */
+    ZL_EXPIRED,      /* the handle's block has been freed */
+    ZL_DAMAGED,      /* not a handle, or not a pool */
+    ZL_VERSION,      /* made by a release with another layout */
+    ZL_NO_TASKS,     /* task_done() without an unfinished task */
+    ZL_NO_ADDRESSES, /* this process cannot map a part of the pool that it needs */
+    ZL_GAVE_UP       /* the wait for the pool's lock was ended by zl_waiter */
 } zl_status_t;
 /* cffi: end */
 

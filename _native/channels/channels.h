@@ -5,8 +5,8 @@
  * Locking: call with no lock; each call takes the pool's lock for as long as it needs it. The caller must have a lease
  * on the queue's block.
  *
- * Only zl_queue_wait() blocks. To wait without missing an event: read zl_queue_epoch(), try the call, and on ZL_AGAIN
- * wait for that epoch to pass. */
+ * Only zl_queue_wait() waits for an event. To wait without missing an event: read zl_queue_epoch(), try the call, and
+ * on ZL_AGAIN wait for that epoch to pass. */
 #ifndef ZL_CHANNELS_H
 #define ZL_CHANNELS_H
 
@@ -41,11 +41,12 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail);
 zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message); /* back to the front; the caller keeps its lease */
 void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail);     /* ends its leases */
 zl_status_t zl_queue_task_done(zl_port_t *port);
+zl_status_t zl_queue_watch(zl_port_t *port);
+/* These four never wait for the lock, and neither does a get on an empty queue. */
 uint64_t zl_queue_length(zl_port_t *port);
 uint64_t zl_queue_unfinished(zl_port_t *port);
 uint32_t zl_queue_finishes(zl_port_t *port);
 bool zl_queue_is_full(zl_port_t *port);
-void zl_queue_watch(zl_port_t *port);
 bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event); /* a hint, read without the lock */
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event);
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns);

@@ -56,7 +56,7 @@ static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
     ZL_ASSERT(!queue->length == !pool->blocks[port->queue].first);
-    if (!zl_new_ticket(pool, message, port->queue, again)) return ZL_NO_TICKETS;
+    if (!zl_new_ticket(pool, message, port->queue, again)) return zl_no_record(pool, ZL_NO_TICKETS);
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
@@ -68,7 +68,7 @@ static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
 static zl_status_t post(zl_port_t *port, uint32_t message, const zl_mail_t *mail) {
     zl_pool_t *pool = port->pool;
     for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
-        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return ZL_NO_TICKETS;
+        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return zl_no_record(pool, ZL_NO_TICKETS);
     zl_status_t status = enqueue(port, message, false);
     for (size_t i = 0; i < mail->count && !status; i++) zl_drop_lease(pool, mail->blocks[i]);
     return status;
@@ -100,8 +100,9 @@ zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
 }
 
 zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
-    zl_lock(port->pool);
-    zl_status_t status = enqueue(port, message, true);
+    zl_status_t status = zl_lock(port->pool);
+    if (status) return status;
+    status = enqueue(port, message, true);
     zl_unlock(port->pool);
     announce(queue_of(port), ZL_READABLE);
     return status;
@@ -113,6 +114,20 @@ static void lease_contents(zl_pool_t *pool, zl_mail_t *mail) {
     for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
         zl_add_lease(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
 }
+
+/* Maps all of a message before it is taken, so that one which does not fit here stays in the queue. */
+static bool reach_message(zl_pool_t *pool, uint32_t message) {
+    ZL_FOR_EACH_TICKET (pool, message, ticket)
+        if (!zl_reach_block(pool, pool->tickets[ticket].block)) return false;
+    return zl_reach_block(pool, message);
+}
+
+/* Reads one of the queue's counts without waiting. A change that is under way may show already. One that a dead process
+ * left half done is first undone, or a message could stay hidden. */
+static void settle(zl_pool_t *pool) {
+    if (zl_may_need_repair(pool) && zl_try_lock(pool)) zl_unlock(pool);
+}
+#define GLANCE(port, count) (settle((port)->pool), ZL_PEEK(queue_of(port)->count))
 
 /* A get reads a chain of records that the sender's core wrote last, and stalls on each cache miss in turn. Records are
  * reused last in, first out, so the next message mostly has the same ones. Noting their addresses lets the next get
@@ -140,10 +155,21 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
     prefetch_trail(port);
+    if (!ZL_PEEK(queue->length) && !zl_queue_length(port)) {
+        if (ZL_PEEK(queue->watched) && zl_try_lock(pool)) {
+            set_bell(port, queue);
+            zl_unlock(pool);
+        }
+        return ZL_AGAIN;
+    }
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
     ZL_ASSERT(!queue->length == !ticket);
+    if (ticket && !reach_message(pool, pool->tickets[ticket].block)) {
+        zl_unlock(pool);
+        return ZL_NO_ADDRESSES;
+    }
     if (ticket) {
         note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;
@@ -165,7 +191,8 @@ void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail) {
 
 zl_status_t zl_queue_task_done(zl_port_t *port) {
     zl_queue_t *queue = queue_of(port);
-    zl_lock(port->pool);
+    zl_status_t status = zl_lock(port->pool);
+    if (status) return status;
     uint64_t unfinished = queue->unfinished;
     if (unfinished) ZL_SUB(port->pool, queue->unfinished, 1);
     if (unfinished == 1) ZL_ADD(port->pool, queue->finishes, 1);
@@ -174,33 +201,21 @@ zl_status_t zl_queue_task_done(zl_port_t *port) {
     return unfinished ? ZL_OK : ZL_NO_TASKS;
 }
 
-static uint64_t read_committed(zl_pool_t *pool, const uint64_t *field) {
-    zl_lock(pool);
-    uint64_t value = *field;
-    zl_unlock(pool);
-    return value;
-}
-
-uint64_t zl_queue_length(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->length); }
-uint64_t zl_queue_unfinished(zl_port_t *port) { return read_committed(port->pool, &queue_of(port)->unfinished); }
-
+uint64_t zl_queue_length(zl_port_t *port) { return GLANCE(port, length); }
+uint64_t zl_queue_unfinished(zl_port_t *port) { return GLANCE(port, unfinished); }
+uint32_t zl_queue_finishes(zl_port_t *port) { return (uint32_t)GLANCE(port, finishes); }
 bool zl_queue_is_full(zl_port_t *port) { return zl_queue_length(port) >= queue_of(port)->capacity; }
 
-uint32_t zl_queue_finishes(zl_port_t *port) {
-    zl_lock(port->pool);
-    uint32_t finishes = queue_of(port)->finishes;
-    zl_unlock(port->pool);
-    return finishes;
-}
-
 /* The bell costs a system call for each message, so it is kept only for a queue that somebody selects on. */
-void zl_queue_watch(zl_port_t *port) {
+zl_status_t zl_queue_watch(zl_port_t *port) {
     zl_queue_t *queue = queue_of(port);
-    zl_lock(port->pool);
+    zl_status_t status = ZL_OK;
+    if (ZL_PEEK(queue->watched) ? !zl_try_lock(port->pool) : (status = zl_lock(port->pool)) != ZL_OK) return status;
     ZL_SET(port->pool, queue->watched, 1);
     zl_commit(port->pool);
     set_bell(port, queue);
     zl_unlock(port->pool);
+    return ZL_OK;
 }
 
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)queue_of(port)->events[event]; }

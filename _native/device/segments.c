@@ -85,8 +85,7 @@ static void forget(const zl_source_t *source, const zl_segment_t *segment) {
 }
 
 /* NULL makes torch free its cache, try again, and then raise its own OutOfMemoryError. */
-EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
-    (void)stream;
+static void *allocate(size_t size_bytes, int ordinal) {
     const zl_source_t *source = ordinal >= 0 && ordinal < MAX_ORDINALS ? sources[ordinal] : NULL;
     node_t *node = source && size_bytes ? malloc(sizeof *node) : NULL;
     if (!node) return NULL;
@@ -115,8 +114,7 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
 
 /* Torch expects this to wait for the GPU's queued work, as cudaFree does. If the wait fails, the segment stays until
  * the process ends. */
-EXPORTED void zl_segment_free(void *address, size_t size_bytes, int ordinal, void *stream) {
-    (void)size_bytes, (void)stream;
+static void release(void *address, int ordinal) {
     zl_process_lock();
     node_t **link = link_to((uintptr_t)address), *node = *link;
     if (node) *link = node->next;
@@ -135,4 +133,20 @@ EXPORTED void zl_segment_free(void *address, size_t size_bytes, int ordinal, voi
         driver->cuCtxPopCurrent(&context);
     }
     free(node);
+}
+
+/* The waiter would call Python. */
+EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
+    (void)stream;
+    zl_without_waiter = true;
+    void *address = allocate(size_bytes, ordinal);
+    zl_without_waiter = false;
+    return address;
+}
+
+EXPORTED void zl_segment_free(void *address, size_t size_bytes, int ordinal, void *stream) {
+    (void)size_bytes, (void)stream;
+    zl_without_waiter = true;
+    release(address, ordinal);
+    zl_without_waiter = false;
 }

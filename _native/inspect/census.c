@@ -26,6 +26,10 @@ static bool copy_header_and_members(zl_pool_t *glimpse, const zl_pool_t *pool, u
         memcmp(header->departed_counters, pool->header->departed_counters, sizeof header->departed_counters));
 }
 
+static uint64_t hold_bytes(const zl_pool_t *pool) {
+    return zl_round_up(pool->header->blocks_end, ZL_STEP_RECORDS) / ZL_STEP_RECORDS * ZL_STEP_HOLD_BYTES;
+}
+
 zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     uint32_t members_end = (uint32_t)zl_min(zl_max(ZL_PEEK(pool->header->members_end), 1), ZL_MAX_MEMBERS);
     zl_pool_t *glimpse = malloc(sizeof *glimpse);
@@ -42,14 +46,28 @@ zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     glimpse->member = 0;
     glimpse->forking = false;
     pthread_mutex_init(&header->mutex, NULL);
-    header->to_free = 0; /* or taking the glimpse's lock would free blocks of the real pool */
+    /* Taking the glimpse's lock must not set about changing the real pool. */
+    header->to_free = header->needs_repair = header->has_drops = 0;
+    glimpse->growths = header->growths;
     header->members_end = members_end;
-    header->blocks_end = (uint32_t)zl_min(header->blocks_end, pool->max_blocks);
-    header->tickets_end = (uint32_t)zl_min(header->tickets_end, pool->max_tickets);
-    return glimpse;
+    header->blocks_end = (uint32_t)zl_min(zl_max(header->blocks_end, 1), pool->max_blocks);
+    header->tickets_end = (uint32_t)zl_min(zl_max(header->tickets_end, 1), pool->max_tickets);
+    /* Only the owner of the real lock may map the tables in their place. */
+    glimpse->holds = zl_open_aperture(pool, pool->holds, hold_bytes(glimpse));
+    glimpse->blocks = zl_open_aperture(pool, pool->blocks, header->blocks_end * sizeof(zl_block_t));
+    glimpse->tickets = zl_open_aperture(pool, pool->tickets, header->tickets_end * sizeof(zl_ticket_t));
+    glimpse->original = pool;
+    if (glimpse->holds && glimpse->blocks && glimpse->tickets) return glimpse;
+    zl_free_glimpse(glimpse);
+    return NULL;
 }
 
 void zl_free_glimpse(zl_pool_t *glimpse) {
+    if (glimpse->original) {
+        zl_close_aperture(glimpse->holds, hold_bytes(glimpse));
+        zl_close_aperture(glimpse->blocks, glimpse->header->blocks_end * sizeof(zl_block_t));
+        zl_close_aperture(glimpse->tickets, glimpse->header->tickets_end * sizeof(zl_ticket_t));
+    }
     free(glimpse->header);
     free(glimpse->members);
     free(glimpse);
@@ -63,7 +81,9 @@ typedef struct walk {
 
 static zl_block_t block_at(const walk_t *walk, uint32_t index) {
     zl_block_t block = {0};
-    if (index < walk->pool->header->blocks_end) copy_once(&block, &walk->pool->blocks[index], sizeof block);
+    /* Reading a dormant record would bring its page back. */
+    if (index < walk->pool->header->blocks_end && !zl_is_dormant(walk->pool, ZL_BLOCK_TABLE, index))
+        copy_once(&block, &walk->pool->blocks[index], sizeof block);
     if (!block.references) block.kind = 0;
     return block;
 }
@@ -72,7 +92,8 @@ static zl_block_t block_at(const walk_t *walk, uint32_t index) {
 static zl_ticket_t ticket_at(const walk_t *walk, uint32_t index) {
     const zl_header_t *header = walk->pool->header;
     zl_ticket_t ticket = {0};
-    if (index < header->tickets_end) copy_once(&ticket, &walk->pool->tickets[index], sizeof ticket);
+    if (index < header->tickets_end && !zl_is_dormant(walk->pool, ZL_TICKET_TABLE, index))
+        copy_once(&ticket, &walk->pool->tickets[index], sizeof ticket);
     return ticket.block && ticket.block < header->blocks_end && ticket.owner < header->blocks_end ? ticket
                                                                                                   : (zl_ticket_t){0};
 }
@@ -84,7 +105,10 @@ static zl_backlog_row_t *backlog_of(const walk_t *walk, uint32_t block) {
 /* Copies the start of a block. False if the block has gone meanwhile, and the bytes may be someone else's. */
 static bool read_start(const walk_t *walk, uint32_t index, const zl_block_t *block, void *to, size_t size_bytes) {
     if (block->offset > (uint64_t)walk->pool->space_pages * ZL_PAGE_BYTES - size_bytes) return false;
-    copy_once(to, walk->pool->data + block->offset, size_bytes);
+    void *aperture = zl_open_aperture(walk->pool->original, walk->pool->data + block->offset, size_bytes);
+    if (!aperture) return false;
+    copy_once(to, aperture, size_bytes);
+    zl_close_aperture(aperture, size_bytes);
     zl_block_t now = block_at(walk, index);
     return now.kind == block->kind && now.generation == block->generation;
 }
@@ -135,7 +159,8 @@ static void add_holder(zl_backlog_row_t *row, int64_t pid) {
 
 static void count_holds(const walk_t *walk, zl_member_row_t *row) {
     for (uint32_t word = 0; word < zl_hold_words(walk->pool); word++) {
-        uint64_t bits = ZL_PEEK(zl_holds(walk->pool, row->slot)[word]);
+        const zl_holds_t *holds = zl_holds(walk->pool, row->slot, word);
+        uint64_t bits = ZL_PEEK(holds->held) & ~holds->dropped;
         for (; bits; bits &= bits - 1) {
             uint32_t index = word * 64 + zl_lowest_bit(bits);
             zl_block_t block = block_at(walk, index);

@@ -6,25 +6,27 @@ typedef struct tally {
     uint64_t free_runs, open_spans, used_runs, used_slots;
 } tally_t;
 
-static const char *check_holds(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_holds(zl_pool_t *pool, tally_t *tally) {
     for (uint32_t index = 0; index < pool->header->members_end; index++) {
         const zl_member_t *member = &pool->members[index];
         REQUIRE(member->journal.length == 0);
         REQUIRE(!member->outbox_ticket || (member->taken && pool->tickets[member->outbox_ticket].owner == ZL_ROOT));
         ZL_FOR_EACH_HOLD (pool, index, block) {
             REQUIRE((index == 0 || member->taken) && block && block < pool->header->blocks_end);
-            REQUIRE(index != pool->member || !index || pool->leases[block] > 0);
+            REQUIRE(index != pool->member || !index || pool->leases[block] > 0 ||
+                    zl_holds(pool, index, (uint32_t)block / 64)->dropped & zl_bit(block));
             tally->references[block]++;
         }
     }
     for (uint32_t block = 1; block < pool->header->blocks_end; block++) {
-        uint64_t kept = zl_holds(pool, pool->member)[block / 64] | zl_holds(pool, 0)[block / 64];
-        REQUIRE(!pool->leases[block] || kept & zl_bit(block));
+        uint64_t kept = zl_holds(pool, pool->member, block / 64)->held | zl_holds(pool, 0, block / 64)->held;
+        uint32_t leases = pool->leases[block];
+        REQUIRE(!leases || leases == ZL_DROPPING || kept & zl_bit(block));
     }
     return NULL;
 }
 
-static const char *check_tickets(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_tickets(zl_pool_t *pool, tally_t *tally) {
     const zl_header_t *header = pool->header;
     uint32_t seen = 1;
     for (uint32_t owner = 1; owner < header->blocks_end; owner++) {
@@ -38,15 +40,23 @@ static const char *check_tickets(const zl_pool_t *pool, tally_t *tally) {
             tally->references[ticket->block]++;
         }
         REQUIRE(block->last == prev && (block->references || !owned));
+        REQUIRE(block->kind != ZL_QUEUE || !owned || zl_reach_block(pool, owner));
         REQUIRE(block->kind != ZL_QUEUE || !owned || ((zl_queue_t *)zl_address(pool, owner))->length == owned);
     }
     for (uint32_t index = header->free_tickets; index; index = pool->tickets[index].next)
-        REQUIRE(index < header->tickets_end && seen++ < header->tickets_end && !pool->tickets[index].block);
-    REQUIRE(seen == header->tickets_end);
+        REQUIRE(index < header->tickets_end && seen++ < header->tickets_end && !pool->tickets[index].block &&
+                !zl_is_dormant(pool, ZL_TICKET_TABLE, index));
+    uint64_t dormant = 0;
+    for (uint32_t index = 0; index < header->tickets_end; index++) {
+        dormant += zl_is_dormant(pool, ZL_TICKET_TABLE, index);
+        REQUIRE(!zl_is_dormant(pool, ZL_TICKET_TABLE, index) || !pool->tickets[index].block);
+    }
+    REQUIRE(seen + dormant == header->tickets_end &&
+            dormant * sizeof(zl_ticket_t) == header->dormant[ZL_TICKET_TABLE].count * ZL_GROUP_BYTES);
     return NULL;
 }
 
-static const char *check_runs(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_runs(zl_pool_t *pool, tally_t *tally) {
     const zl_header_t *header = pool->header;
     uint64_t used_pages = 0;
     bool found_kept_run = false;
@@ -90,7 +100,7 @@ static bool list_is_sound(const zl_pool_t *pool, uint32_t run, uint32_t tag, uin
     return true;
 }
 
-static const char *check_lists(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_lists(zl_pool_t *pool, tally_t *tally) {
     const zl_heap_t *heap = &pool->header->heap;
     for (unsigned order = 0; order < ZL_ORDERS; order++) {
         REQUIRE(list_is_sound(pool, heap->free_runs[order], ZL_RUN_FREE | order, &tally->free_runs));
@@ -119,14 +129,17 @@ static const char *check_place(const zl_pool_t *pool, const zl_block_t *block, t
     return NULL;
 }
 
-static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_blocks(zl_pool_t *pool, tally_t *tally) {
     const zl_header_t *header = pool->header;
-    uint64_t live_bytes = 0, live_blocks = 0, unused = 0;
+    uint64_t live_bytes = 0, live_blocks = 0, unused = 0, dormant = 0;
     tally->references[ZL_ROOT]++;
     for (uint32_t index = 1; index < header->blocks_end; index++) {
         const zl_block_t *block = &pool->blocks[index];
         REQUIRE(block->references == tally->references[index]);
-        unused += !block->references;
+        bool is_dormant = zl_is_dormant(pool, ZL_BLOCK_TABLE, index);
+        REQUIRE(!is_dormant || !block->references);
+        dormant += is_dormant;
+        unused += !block->references && !is_dormant;
         if (!block->references || !block->size_bytes) continue;
         const char *fault = block->slab ? NULL : check_place(pool, block, tally);
         if (fault) return fault;
@@ -134,7 +147,9 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
         live_blocks += zl_is_payload(block->kind);
     }
     for (uint32_t index = header->free_blocks; index; index = pool->blocks[index].next)
-        REQUIRE(index < header->blocks_end && unused-- > 0 && !pool->blocks[index].references);
+        REQUIRE(index < header->blocks_end && unused-- > 0 && !pool->blocks[index].references &&
+                !zl_is_dormant(pool, ZL_BLOCK_TABLE, index));
+    REQUIRE(dormant * sizeof(zl_block_t) == header->dormant[ZL_BLOCK_TABLE].count * ZL_GROUP_BYTES);
     REQUIRE(unused == 0 && !header->to_free && tally->used_runs == 0 && tally->used_slots == 0);
     REQUIRE(live_bytes == header->heap.live_bytes && live_blocks == header->heap.live_blocks);
     return NULL;
@@ -142,7 +157,7 @@ static const char *check_blocks(const zl_pool_t *pool, tally_t *tally) {
 
 /* check_blocks() has shown that each block starts a slot or a run of its own size, so two overlap only if they start
  * together. */
-static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
+static const char *check_overlap(zl_pool_t *pool, tally_t *tally) {
     uint64_t *offsets = malloc(pool->header->blocks_end * sizeof *offsets);
     size_t count = 0;
     bool overlap = false;
@@ -158,10 +173,10 @@ static const char *check_overlap(const zl_pool_t *pool, tally_t *tally) {
 }
 
 const char *zl_check(zl_pool_t *pool) {
-    static const char *(*const checks[])(const zl_pool_t *, tally_t *) = {
+    static const char *(*const checks[])(zl_pool_t *, tally_t *) = {
         check_holds, check_tickets, check_runs, check_lists, check_blocks, check_overlap,
     };
-    zl_lock(pool);
+    if (zl_lock(pool)) return "the lock cannot be taken";
     tally_t tally = {.references = calloc(pool->header->blocks_end, sizeof(uint32_t))};
     const char *fault = tally.references ? NULL : "no memory for the check";
     for (size_t i = 0; !fault && i < sizeof checks / sizeof *checks; i++) fault = checks[i](pool, &tally);

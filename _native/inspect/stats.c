@@ -5,7 +5,7 @@ void zl_mark_snapshot(zl_pool_t *pool, uint32_t scope) { pool->blocks[scope].sta
 
 void zl_stats(zl_pool_t *pool, zl_stats_t *stats) {
     const zl_header_t *header = pool->header;
-    zl_lock(pool);
+    if (zl_lock(pool)) return;
     *stats = (zl_stats_t){
         .live_bytes = header->heap.live_bytes,
         .live_blocks = header->heap.live_blocks,
@@ -43,7 +43,7 @@ size_t zl_holders(zl_pool_t *pool, int device, zl_holder_t holders[ZL_MAX_MEMBER
     size_t count = 0;
     /* The lock is dropped between members, so a report may miss one that enrols meanwhile in any case. */
     for (uint32_t member = 1; member < ZL_PEEK(pool->header->members_end); member++) {
-        zl_lock(pool);
+        if (zl_lock(pool)) return 0;
         if (pool->members[member].taken && (holders[count] = holder(pool, member, device)).held_blocks) count++;
         zl_unlock(pool);
     }

@@ -6,7 +6,7 @@
  *
  * The file holds indices and offsets, never pointers. Its sections, in order:
  *
- *   header | members | hold bitmaps | blocks | tickets | page records | resident bitmap | collapse hints | data
+ *   header | members | holds | blocks | tickets | page records | resident bitmap | collapse hints | data
  *
  * Each store to a record is first noted in an undo journal (records/records.h). So a death inside the lock leaves the
  * state of the last commit, and every invariant below holds at each commit.
@@ -38,7 +38,7 @@
 #include "base/base.h"
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 4 };
+enum { ZL_LAYOUT_VERSION = 5 };
 enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
 enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
 enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */
@@ -133,7 +133,7 @@ enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose
 typedef struct zl_block {
     _Alignas(64) uint64_t offset; /* from the start of the data area; for ZL_DEVICE_DATA, from that of its slab */
     uint64_t size_bytes;
-    uint64_t generation; /* changes with each reuse of this record */
+    uint64_t generation; /* a number that no other block of the pool has had */
     uint32_t references;
     uint32_t kind;
     uint32_t run;         /* the first page of the run or span in which the bytes lie */
@@ -160,9 +160,29 @@ typedef struct zl_ticket {
     uint32_t block; /* 0: this record is free */
     uint32_t owner;
     uint32_t next, prev;
-    uint64_t serial;      /* changes with each reuse of this record */
+    uint64_t serial;      /* a number that no other ticket of the pool has had */
     uint64_t orphaned_ns; /* on the ticket for an outbox: when its member was found dead */
 } zl_ticket_t;
+
+/* One member's holds on 64 blocks. A member that cannot get the lock ends a hold by setting its bit in `dropped`, and
+ * whoever takes the lock next does the rest. Until then the hold stands, which only delays the block's reuse.
+ * Order: the bit, then the member's `has_drops`, then the header's. The hold ends before its bit is cleared.
+ *
+ * The section has, for each step of ZL_STEP_RECORDS blocks, the holds of each member. So it grows only at its end. */
+typedef struct zl_holds {
+    uint64_t held;
+    _Atomic uint64_t dropped;
+} zl_holds_t;
+enum { ZL_STEP_RECORDS = 16384, ZL_STEP_WORDS = ZL_STEP_RECORDS / 64 };
+enum { ZL_STEP_HOLD_BYTES = ZL_MAX_MEMBERS * ZL_STEP_WORDS * sizeof(zl_holds_t) };
+
+/* The groups of a table's records that are dormant: all free, on no free list, and perhaps punched. */
+typedef enum zl_table { ZL_BLOCK_TABLE, ZL_TICKET_TABLE, ZL_TABLES } zl_table_t;
+enum { ZL_GROUP_BYTES = 65536, ZL_MAX_GROUPS = ZL_MAX_BLOCKS / (ZL_GROUP_BYTES / sizeof(zl_block_t)) };
+typedef struct zl_dormant {
+    uint64_t count, groups[ZL_MAX_GROUPS / 64];
+} zl_dormant_t;
+_Static_assert(sizeof(zl_block_t) == 2 * sizeof(zl_ticket_t), "twice as many tickets make as many groups");
 
 typedef struct zl_undo {
     uint64_t where; /* an offset in the file; the low bit is set for 8 bytes and clear for 4 */
@@ -183,6 +203,7 @@ typedef struct zl_member {
     _Atomic int32_t pid;    /* never the test of life: pids are reused */
     uint32_t uses_gpu;
     uint64_t found_dead_ns;
+    _Atomic uint32_t has_drops;
     _Atomic uint64_t counters[ZL_COUNTERS];
     zl_journal_t journal;
 } zl_member_t;
@@ -212,13 +233,20 @@ typedef struct zl_header {
     _Alignas(64) pthread_mutex_t mutex;
     uint32_t writer;  /* the member whose journal is in use under the mutex */
     uint32_t to_free; /* a list of blocks that have no reference left, but still own tickets */
+    /* These three are not journalled. Each gives the next owner of the mutex something to do first. */
+    uint32_t needs_repair; /* an owner has died */
+    uint32_t growths;      /* changes when there are more records that each process must map */
+    _Atomic uint32_t has_drops;
 
     _Alignas(64) uint32_t free_blocks;
     uint32_t free_tickets;
+    uint64_t last_number; /* of the generations and serials. It is not journalled, so none comes twice */
     zl_heap_t heap;
 
     _Alignas(64) uint32_t blocks_end; /* for each table, no record from its end on has ever been used */
     uint32_t tickets_end, members_end;
+    uint32_t pages_end; /* a power of two. From it on, only the records of pages at powers of two have been used */
+    uint32_t relinking; /* the free lists of the tables are being made anew */
     /* The resident bitmap is not journalled. A bit is set before its page is touched and cleared after it is punched,
      * so a death leaves an overestimate, and repair counts the bits again. A free page can have memory and no bit in
      * two cases: a process died in zl_warm() after a trim had punched the pages that it was filling, or the kernel
@@ -228,6 +256,7 @@ typedef struct zl_header {
     uint64_t departed_counters[ZL_COUNTERS]; /* the sums over the members that have gone */
     _Atomic uint64_t logged;                 /* a bit for each counter whose cause some process has logged */
     zl_device_t devices[ZL_MAX_DEVICES];
+    zl_dormant_t dormant[ZL_TABLES];
 } zl_header_t;
 
 /* The offset of each section in the file, and the sizes of its tables. */
@@ -241,8 +270,8 @@ static inline zl_geometry_t zl_geometry(unsigned space_order) {
     zl_geometry_t g = {.max_blocks = (uint32_t)zl_min(ZL_MAX_BLOCKS, 4 * pages)};
     g.max_tickets = 2 * g.max_blocks;
     g.members = zl_round_up(sizeof(zl_header_t), ZL_PAGE_BYTES);
-    g.holds = g.members + ZL_MAX_MEMBERS * sizeof(zl_member_t);
-    g.blocks = g.holds + (uint64_t)ZL_MAX_MEMBERS * (g.max_blocks / 8);
+    g.holds = zl_round_up(g.members + ZL_MAX_MEMBERS * sizeof(zl_member_t), ZL_GROUP_BYTES);
+    g.blocks = g.holds + zl_round_up(g.max_blocks, ZL_STEP_RECORDS) / ZL_STEP_RECORDS * ZL_STEP_HOLD_BYTES;
     g.tickets = g.blocks + g.max_blocks * sizeof(zl_block_t);
     g.pages = g.tickets + g.max_tickets * sizeof(zl_ticket_t);
     g.resident = g.pages + pages * sizeof(zl_page_t);

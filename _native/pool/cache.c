@@ -3,7 +3,6 @@
 #include "pool/pool.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 
 /* Long walks drop the lock between turns. These bound the work of one turn. */
 enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096, COLD_PUNCHES_PER_TURN = 64 };
@@ -18,8 +17,6 @@ static uint64_t cache_room_pages(const zl_pool_t *pool) {
     uint64_t cache_limit = zl_max(settings->cache_limit_bytes, settings->reserved_bytes) / ZL_PAGE_BYTES;
     return zl_min(cache_limit, limit - zl_min(limit, used));
 }
-
-static bool cache_is_over(const zl_pool_t *pool) { return cached_pages(pool) > cache_room_pages(pool); }
 
 bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
     return cached_pages(pool) + pages <= cache_room_pages(pool);
@@ -37,7 +34,8 @@ zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
 
 zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
     zl_status_t status = zl_populate(pool, range);
-    zl_lock(pool);
+    zl_status_t locked = zl_lock(pool);
+    if (locked) return locked;
     zl_set_resident(pool, range, true); /* again, because a trim may have punched its free pages meanwhile */
     zl_unlock(pool);
     return status;
@@ -49,8 +47,12 @@ static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
     uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
     first = (uint32_t)zl_round_up(first, unit);
     end -= end % unit;
-    if (first < end && !zl_advise(pool, (zl_range_t){first, end - first}, MADV_REMOVE))
-        zl_set_resident(pool, (zl_range_t){first, end - first}, false);
+    if (first >= end ||
+        !zl_punch(pool, pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)(end - first) * ZL_PAGE_BYTES))
+        return;
+    zl_set_resident(pool, (zl_range_t){first, end - first}, false);
+    /* The pages are all in one free run, so only the first can have a record that matters. */
+    zl_punch(pool, &pool->pages[first + 1], (end - first - 1) * sizeof *pool->pages);
 }
 
 /* One turn of a trim. It spares the first `keep_pages` of the cache, since the allocator comes to low pages first, and
@@ -89,64 +91,83 @@ void zl_punch_free(zl_pool_t *pool, zl_range_t range) {
     for (uint32_t page = range.first; page < stop;) page = punch_some(pool, page, stop);
 }
 
-static void trim_to(zl_pool_t *pool, uint64_t target_pages) {
+/* A trim that follows a release must not wait. It stops at a busy lock, and a later release goes on with it. */
+static zl_status_t lock_for_trim(zl_pool_t *pool, bool may_wait) {
+    return may_wait ? zl_lock(pool) : zl_try_lock(pool) ? ZL_OK : ZL_AGAIN;
+}
+
+static zl_status_t trim_to(zl_pool_t *pool, uint64_t target_pages, bool may_wait) {
     uint64_t keep_pages = target_pages;
     for (uint32_t page = 0;; sched_yield()) {
-        zl_lock(pool);
+        zl_status_t status = lock_for_trim(pool, may_wait);
+        if (status) return status;
         zl_heap_free_kept_run(pool, &pool->header->heap);
         bool done = page >= pool->header->resident_end || cached_pages(pool) <= target_pages;
         if (!done) page = trim_some(pool, page, &keep_pages);
         zl_unlock(pool);
-        if (done) return;
+        if (done) return ZL_OK;
     }
 }
 
 /* Trims to a quarter below the limit, or each of the next releases would start another walk. */
-void zl_trim(zl_pool_t *pool) {
-    zl_lock(pool);
-    bool over = cache_is_over(pool);
-    uint64_t room = cache_room_pages(pool), reserved = pool->header->settings.reserved_bytes / ZL_PAGE_BYTES;
-    zl_unlock(pool);
-    if (over) trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)));
-}
-
-void zl_unlock_and_trim(zl_pool_t *pool) {
+static zl_status_t unlock_and_trim(zl_pool_t *pool, bool may_wait) {
     zl_commit(pool);
     if (pool->header->to_free) zl_finish_freeing(pool);
-    bool over = cache_is_over(pool);
+    uint64_t room = cache_room_pages(pool), reserved = pool->header->settings.reserved_bytes / ZL_PAGE_BYTES;
+    bool over = cached_pages(pool) > room;
     zl_unlock(pool);
-    if (over) zl_trim(pool);
+    return over ? trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)), may_wait) : ZL_OK;
 }
 
-static void end_reserve_and_spans(zl_pool_t *pool) {
-    zl_lock(pool);
+void zl_unlock_and_trim(zl_pool_t *pool) { unlock_and_trim(pool, false); }
+
+zl_status_t zl_trim(zl_pool_t *pool) {
+    zl_status_t status = zl_lock(pool);
+    return status ? status : unlock_and_trim(pool, true);
+}
+
+static zl_status_t end_reserve_and_spans(zl_pool_t *pool) {
+    zl_status_t status = zl_lock(pool);
+    if (status) return status;
     ZL_SET(pool, pool->header->settings.reserved_bytes, 0);
     zl_heap_free_empty_spans(pool, &pool->header->heap);
     zl_unlock(pool);
+    return ZL_OK;
 }
 
-void zl_make_room(zl_pool_t *pool) {
-    end_reserve_and_spans(pool);
-    trim_to(pool, 0);
+zl_status_t zl_make_room(zl_pool_t *pool) {
+    zl_status_t status = end_reserve_and_spans(pool);
+    return status ? status : trim_to(pool, 0, true);
+}
+
+static void punch_free_records(zl_pool_t *pool) {
+    bool more = true;
+    for (uint32_t turn = 0; more && !zl_lock(pool); turn++, sched_yield()) {
+        if (turn)
+            more = zl_punch_dormant(pool, turn - 1);
+        else
+            zl_relink_tables(pool);
+        zl_unlock(pool);
+    }
 }
 
 void zl_empty_cache(zl_pool_t *pool) {
-    end_reserve_and_spans(pool);
-    for (uint32_t page = 0;; sched_yield()) {
-        zl_lock(pool);
+    if (end_reserve_and_spans(pool)) return;
+    for (uint32_t page = 0, done = false; !done; sched_yield()) {
+        if (zl_lock(pool)) return;
         zl_heap_free_kept_run(pool, &pool->header->heap);
         page = punch_some(pool, page, pool->header->resident_end);
-        bool done = page >= pool->header->resident_end;
+        done = page >= pool->header->resident_end;
         zl_unlock(pool);
-        if (done) return;
     }
+    punch_free_records(pool);
 }
 
 /* Growth warms whole huge pages, for the blocks that usually follow. This undoes that for a caller that expects no
  * more, such as one that has just published an object. */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block) {
     if (pool->blocks[block].slab) return; /* its run is in a GPU's or a pinned slab's own heap */
-    zl_lock(pool);
+    if (zl_lock(pool)) return;
     zl_heap_free_kept_run(pool, &pool->header->heap);
     uint32_t page = pool->blocks[block].run;
     page += pool->pages[page].pages;

@@ -6,26 +6,6 @@
 
 uint64_t zl_file_bytes(unsigned space_order) { return zl_geometry(space_order).end; }
 
-static void *map_anonymous(uint64_t size_bytes, int protection) {
-    void *at = mmap(NULL, size_bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return at == MAP_FAILED ? NULL : at;
-}
-
-/* Huge pages need the address and the file offset to agree modulo their size. */
-static char *map_aligned(int fd, uint64_t size_bytes) {
-    char *room = map_anonymous(size_bytes + ZL_HUGE_PAGE_BYTES, PROT_NONE);
-    if (!room) return NULL;
-    char *at = room + (-(uintptr_t)room & (ZL_HUGE_PAGE_BYTES - 1));
-    if (mmap(at, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, fd, 0) == MAP_FAILED) {
-        munmap(room, size_bytes + ZL_HUGE_PAGE_BYTES);
-        return NULL;
-    }
-    if (at > room) munmap(room, (size_t)(at - room));
-    munmap(at + size_bytes, (size_t)(room + ZL_HUGE_PAGE_BYTES - at));
-    madvise(at, size_bytes, MADV_DONTDUMP);
-    return at;
-}
-
 zl_status_t zl_close_and_fail(int fd, zl_status_t status) {
     int error = errno;
     close(fd);
@@ -49,55 +29,58 @@ zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {
     if (fstat(fd, &file)) return zl_close_and_fail(fd, ZL_SYSTEM);
     if ((uint64_t)file.st_size != g.end) return zl_close_and_fail(fd, ZL_DAMAGED);
     zl_pool_t *pool = malloc(sizeof *pool);
-    void *leases = pool ? map_anonymous(g.max_blocks * sizeof(uint32_t), PROT_READ | PROT_WRITE) : NULL;
-    char *base = leases ? map_aligned(fd, g.end) : NULL;
-    if (!base) {
-        if (leases) munmap(leases, g.max_blocks * sizeof(uint32_t));
-        free(pool);
-        return zl_close_and_fail(fd, ZL_SYSTEM);
-    }
-    /* The locker, the helper process that keeps GPU slabs' descriptors, ends when no byte of the file is locked. This
-     * lock keeps it going while any process has mapped the pool, member or not. */
-    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = ZL_MAPPED_BYTE, .l_len = 1});
+    if (!pool) return zl_close_and_fail(fd, ZL_SYSTEM);
     *pool = (zl_pool_t){
-        .header = (void *)base,
-        .members = (void *)(base + g.members),
-        .holds = (void *)(base + g.holds),
-        .blocks = (void *)(base + g.blocks),
-        .tickets = (void *)(base + g.tickets),
-        .pages = (void *)(base + g.pages),
-        .resident = (void *)(base + g.resident),
-        .collapse_later = (void *)(base + g.collapse_later),
-        .data = base + g.data,
-        .file_bytes = g.end,
         .space_pages = UINT32_C(1) << space_order,
         .max_blocks = g.max_blocks,
         .max_tickets = g.max_tickets,
-        .leases = leases,
+        .leases = mmap(NULL, g.max_blocks * sizeof(uint32_t), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
         .fd = fd,
+        .spare_fd = -1,
         .inode = file.st_ino,
         .file_system = file.st_dev,
         .pid = getpid(),
         .uses = 1,
     };
+    if (pool->leases == MAP_FAILED || !zl_place_file(pool, &g)) {
+        zl_unmap(pool);
+        return ZL_SYSTEM;
+    }
+    /* The locker, the helper process that keeps GPU slabs' descriptors, ends when no byte of the file is locked. This
+     * lock keeps it going while any process has mapped the pool, member or not. */
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = ZL_MAPPED_BYTE, .l_len = 1});
+    zl_keep_spare_descriptor(pool);
     *out = pool;
     return ZL_OK;
 }
 
 void zl_unmap(zl_pool_t *pool) {
+    int error = errno;
+    zl_close_spare_descriptor(pool);
     if (zl_descriptor(pool) >= 0) close(pool->fd);
     if (pool->lifeline) munmap(pool->lifeline, ZL_PAGE_BYTES);
-    munmap((void *)pool->leases, pool->max_blocks * sizeof(uint32_t));
-    munmap(pool->header, pool->file_bytes);
+    if (pool->leases != MAP_FAILED) munmap((void *)pool->leases, pool->max_blocks * sizeof(uint32_t));
+    zl_unmap_file(pool);
     free(pool);
+    errno = error;
+}
+
+void zl_keep_spare_descriptor(zl_pool_t *pool) {
+    if (pool->spare_fd < 0) pool->spare_fd = fcntl(zl_descriptor(pool), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+}
+
+/* The program may have closed it already, and its number may be another file's by now. */
+void zl_close_spare_descriptor(zl_pool_t *pool) {
+    if (pool->spare_fd != pool->fd && zl_is_pool_file(pool, pool->spare_fd)) close(pool->spare_fd);
+    pool->spare_fd = -1;
 }
 
 uint64_t zl_id(const zl_pool_t *pool) { return pool->header->id; }
 
 int zl_descriptor(const zl_pool_t *pool) {
-    struct stat file;
     int fd = pool->fd;
-    return !fstat(fd, &file) && file.st_ino == pool->inode && file.st_dev == pool->file_system ? fd : -1;
+    return zl_is_pool_file(pool, fd) ? fd : -1;
 }
 
 void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = above_standard_streams(fd); }

@@ -51,16 +51,17 @@ bool zl_is_member(const zl_pool_t *pool) { return pool->member; }
 
 int zl_has_member(zl_pool_t *pool, int pid) {
     bool found = false;
-    zl_lock(pool);
+    if (zl_lock(pool)) return true;
     for (uint32_t member = 1; member < pool->header->members_end; member++)
         found |= pool->members[member].taken && pool->members[member].pid == pid;
     zl_unlock(pool);
     return found;
 }
 
-static uint32_t take_member(zl_pool_t *pool, int fd) {
+static zl_status_t take_member(zl_pool_t *pool, int fd, uint32_t *taken) {
     uint32_t member = 1;
-    zl_lock(pool);
+    zl_status_t status = zl_lock(pool);
+    if (status) return status;
     for (; member < ZL_MAX_MEMBERS; member++) {
         struct flock lock = byte_of(member);
         if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
@@ -72,20 +73,24 @@ static uint32_t take_member(zl_pool_t *pool, int fd) {
         break;
     }
     zl_unlock(pool);
-    return member % ZL_MAX_MEMBERS;
+    return (*taken = member % ZL_MAX_MEMBERS) ? ZL_OK : ZL_NO_MEMBERS;
 }
 
 zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", zl_descriptor(pool));
-    if ((*fd = open(path, O_RDWR | O_CLOEXEC)) < 0) return ZL_SYSTEM;
-    if (!(*member = take_member(pool, *fd))) {
-        zl_sweep(pool, 1);
-        *member = take_member(pool, *fd);
+    if ((*fd = open(path, O_RDWR | O_CLOEXEC)) < 0 && errno == EMFILE) {
+        zl_close_spare_descriptor(pool);
+        *fd = open(path, O_RDWR | O_CLOEXEC);
     }
-    if (*member) return ZL_OK;
-    close(*fd);
-    return ZL_NO_MEMBERS;
+    if (*fd < 0) return ZL_SYSTEM;
+    zl_status_t status = take_member(pool, *fd, member);
+    if (status == ZL_NO_MEMBERS) {
+        zl_sweep(pool, 1);
+        status = take_member(pool, *fd, member);
+    }
+    if (status) close(*fd);
+    return status;
 }
 
 bool zl_become(zl_pool_t *pool, uint32_t member, int fd) {
@@ -94,6 +99,7 @@ bool zl_become(zl_pool_t *pool, uint32_t member, int fd) {
     madvise(lifeline, ZL_PAGE_BYTES, MADV_DONTFORK);
     ZL_STEP("lifeline mapped");
     close(fd);
+    zl_keep_spare_descriptor(pool);
     pool->lifeline = lifeline;
     pool->member = member;
     return true;
@@ -114,18 +120,24 @@ static zl_status_t enrol_self(zl_pool_t *pool) {
     return status;
 }
 
+/* Enrolling does not wait long for the pool's lock, because it has the process lock. So the waiting is done here. */
 zl_status_t zl_lock_as_member(zl_pool_t *pool) {
-    zl_status_t status = pool->member ? ZL_OK : enrol_self(pool);
-    if (!status) zl_lock(pool);
-    return status;
+    while (!pool->member) {
+        zl_status_t status = enrol_self(pool);
+        if (status == ZL_GAVE_UP && !(status = zl_lock(pool))) zl_unlock(pool);
+        if (status) return status;
+    }
+    return zl_lock(pool);
 }
 
 /* The member's record is freed last, so if we die in here the next sweep finds it and does the rest. */
 static void recover(zl_pool_t *pool, uint32_t index) {
     zl_member_t *member = &pool->members[index];
-    uint64_t *holds = zl_holds(pool, index), *departed = pool->header->departed_counters;
+    uint64_t *departed = pool->header->departed_counters;
     ZL_FOR_EACH_HOLD (pool, index, block) {
-        ZL_SUB(pool, holds[block / 64], zl_bit(block));
+        zl_holds_t *holds = zl_holds(pool, index, (uint32_t)block / 64);
+        holds->dropped &= ~zl_bit(block);
+        ZL_SUB(pool, holds->held, zl_bit(block));
         if (zl_is_payload(pool->blocks[block].kind) || pool->blocks[block].slab)
             ZL_ADD(pool, departed[ZL_LEASES_RECOVERED], 1);
         zl_unreference(pool, block);
@@ -143,7 +155,7 @@ static void recover(zl_pool_t *pool, uint32_t index) {
 
 /* A dead member's outbox ends when it is empty, or when the grace time is over. */
 static void end_orphaned_outboxes(zl_pool_t *pool) {
-    zl_lock(pool);
+    if (zl_lock(pool)) return;
     uint64_t now_ns = zl_now_ns();
     ZL_FOR_EACH_TICKET (pool, ZL_ROOT, index) {
         zl_ticket_t *ticket = &pool->tickets[index];
@@ -164,7 +176,7 @@ void zl_sweep(zl_pool_t *pool, int force) {
     /* The first look at each member is without the lock. One that it misses is left for the next sweep. */
     for (uint32_t member = 1; fd >= 0 && member < ZL_PEEK(pool->header->members_end); member++) {
         if (member == pool->member || !ZL_PEEK(pool->members[member].taken) || !zl_is_dead(fd, member)) continue;
-        zl_lock(pool);
+        if (zl_lock(pool)) return;
         /* Look again: a new member may have taken the record, and `fd` may have come to mean another file. */
         if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
             gpu_work_has_ended(&pool->members[member])) {

@@ -29,7 +29,11 @@ zl_status_t zl_create(int fd, uint64_t id, unsigned space_order, const zl_settin
     header->id = id;
     header->settings = *settings;
     header->blocks_end = header->tickets_end = header->members_end = 1;
-    zl_lock(pool);
+    header->pages_end = UINT32_C(1) << ZL_MIN_SPACE_ORDER;
+    if ((status = zl_lock(pool))) {
+        zl_unmap(pool);
+        return status;
+    }
     zl_heap_init(pool, &header->heap);
     pool->blocks[zl_new_block(pool, ZL_SCOPE, 0)].references = 1; /* ZL_ROOT */
     zl_unlock(pool);
@@ -48,14 +52,15 @@ zl_status_t zl_open(int fd, zl_pool_t **out) {
     return status ? status : zl_register(out);
 }
 
+/* Each setting is one word, and while it changes either value will do. */
 void zl_get_settings(zl_pool_t *pool, zl_settings_t *settings) {
-    zl_lock(pool);
-    *settings = pool->header->settings;
-    zl_unlock(pool);
+    const uint64_t *shared = (const uint64_t *)&pool->header->settings;
+    for (size_t word = 0; word < sizeof *settings / sizeof *shared; word++)
+        ((uint64_t *)settings)[word] = ZL_PEEK(shared[word]);
 }
 
 void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings) {
-    zl_lock(pool);
+    if (zl_lock(pool)) return;
     zl_settings_t *shared = &pool->header->settings;
     ZL_SET_IF_GIVEN(pool, shared->limit_bytes, settings->limit_bytes);
     ZL_SET_IF_GIVEN(pool, shared->cache_limit_bytes, settings->cache_limit_bytes);
@@ -63,5 +68,6 @@ void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings) {
     ZL_SET_IF_GIVEN(pool, shared->grace_ns, settings->grace_ns);
     ZL_SET_IF_GIVEN(pool, shared->verify, settings->verify);
     ZL_SET_IF_GIVEN(pool, shared->pin, settings->pin);
-    zl_unlock_and_trim(pool);
+    zl_unlock(pool);
+    zl_trim(pool);
 }

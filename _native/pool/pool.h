@@ -6,6 +6,9 @@
  * A pool's lock guards its records. Take the process lock first, and never two pools' locks at once. Call with neither
  * lock unless the comment says otherwise.
  *
+ * Taking a pool's lock can fail: see zl_lock(). A call then returns at once with that status. If it has none to return,
+ * its results mean nothing, and the caller must look at zl_lock_failure. Ending a lease never waits and never fails.
+ *
  * The caller must have a lease on each block that it passes in. */
 #ifndef ZL_POOL_H
 #define ZL_POOL_H
@@ -51,9 +54,9 @@ void zl_note_gpu_use(zl_pool_t *pool);     /* after this member's death, its hol
 void zl_sweep(zl_pool_t *pool, int force); /* ends dead members' holds. Unless `force`, not if it ran a moment ago */
 
 /* cache.c. The cache is the free pages that are resident. Each call punches some of them. */
-void zl_trim(zl_pool_t *pool);        /* down to the cache limit, if above it */
-void zl_make_room(zl_pool_t *pool);   /* all that the resident bitmap shows; quick when there is none */
-void zl_empty_cache(zl_pool_t *pool); /* all, whatever the bitmap says, at a system call for each free run */
+zl_status_t zl_trim(zl_pool_t *pool);      /* down to the cache limit, if above it */
+zl_status_t zl_make_room(zl_pool_t *pool); /* all that the resident bitmap shows; quick when there is none */
+void zl_empty_cache(zl_pool_t *pool);      /* all, whatever the bitmap says, and the tables' free records too */
 void zl_trim_slack(zl_pool_t *pool, uint32_t block); /* those after a block, up to the end of its last huge page */
 
 /* reserve.c. Start, then step until no pages are left. Each step warms at most one huge page. */
@@ -80,9 +83,20 @@ zl_private_map_t *zl_map_private(int fd, uint64_t start, uint64_t end);
 void zl_unmap_private(zl_private_map_t *map);
 /* cffi: end */
 
-/* lock.c. Taking a pool's lock repairs what a dead owner has left half done. Unlocking commits. */
-void zl_lock(zl_pool_t *pool);
+/* lock.c. Taking a pool's lock repairs what a dead owner has left half done. Unlocking commits.
+ *
+ * zl_lock() fails with ZL_NO_ADDRESSES if it cannot map the records, or with ZL_GAVE_UP. Under the process lock it
+ * gives up after a millisecond. Otherwise it calls zl_waiter from then on, until it has the lock or the waiter returns
+ * a status. A waiter passes the time in zl_sleep_on_lock(), and may run any code, since the thread has no lock. */
+zl_status_t zl_lock(zl_pool_t *pool);
+bool zl_try_lock(zl_pool_t *pool); /* never sleeps */
 void zl_unlock(zl_pool_t *pool);
+extern zl_status_t (*zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
+extern _Thread_local bool zl_without_waiter;      /* this thread must not call it, and waits for good */
+extern _Thread_local zl_status_t zl_lock_failure; /* set by each failure, but for those under the process lock */
+void zl_sleep_on_lock(zl_pool_t *pool);           /* until it is free, or for 20 ms */
+int zl_lock_owner(const zl_pool_t *pool);       /* the id of the thread that has it, or of the last process that had */
+bool zl_may_need_repair(const zl_pool_t *pool); /* if not, what is read without the lock is at worst a little early */
 void zl_process_lock(void);
 void zl_process_unlock(void);
 
@@ -90,6 +104,8 @@ void zl_process_unlock(void);
 zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **pool); /* takes over `fd`, also when it fails */
 void zl_unmap(zl_pool_t *pool);
 zl_status_t zl_close_and_fail(int fd, zl_status_t status); /* returns `status`, and keeps errno */
+void zl_keep_spare_descriptor(zl_pool_t *pool); /* these two under the process lock, once the pool is registered */
+void zl_close_spare_descriptor(zl_pool_t *pool);
 
 /* registry.c */
 enum { ZL_MAX_POOLS = 64 };
@@ -97,6 +113,7 @@ zl_status_t zl_register(zl_pool_t **pool);
 zl_pool_t *zl_find_pool(uint64_t id); /* gives a use, or NULL if this process has not mapped the pool */
 
 /* fork.c. Called for each pool, under the process lock alone. */
+extern uint64_t zl_fork_patience_ns; /* how long a fork waits for a pool's lock */
 void zl_before_fork(zl_pool_t *pool);
 void zl_after_fork_in_parent(zl_pool_t *pool);
 void zl_after_fork_in_child(zl_pool_t *pool);
@@ -110,7 +127,7 @@ zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd);
 bool zl_become(zl_pool_t *pool, uint32_t member, int fd);
 
 /* populate.c */
-int zl_advise(zl_pool_t *pool, zl_range_t range, int advice); /* madvise(); takes no lock */
+bool zl_reach_pages(zl_pool_t *pool, zl_range_t range); /* under the pool's lock; maps all that warming them needs */
 zl_status_t zl_populate(zl_pool_t *pool, zl_range_t range);
 void zl_collapse_some(zl_pool_t *pool, uint32_t block);
 
@@ -120,18 +137,19 @@ zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range);
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages);
 bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages);
 void zl_punch_free(zl_pool_t *pool, zl_range_t range);
-void zl_unlock_and_trim(zl_pool_t *pool); /* zl_unlock() for callers that may have freed pages */
+void zl_unlock_and_trim(zl_pool_t *pool); /* zl_unlock() for callers that may have freed pages; never waits */
 
 /* leases.c. Allocating, retaining and claiming each give one lease, which zl_release() ends. */
 zl_status_t zl_alloc(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, int may_grow, uint32_t *block);
 void zl_retain(zl_pool_t *pool, uint32_t block);
+bool zl_retain_if_leased(zl_pool_t *pool, uint32_t block);                    /* whatever block has that number now */
 bool zl_retain_if_held(zl_pool_t *pool, uint32_t block, uint64_t generation); /* false if this process has no lease */
 void zl_release(zl_pool_t *pool, uint32_t block);
 void zl_name(zl_pool_t *pool, uint32_t block, zl_handle_t *handle); /* makes a handle with no ticket */
 /* Makes a handle with a ticket, which belongs to `scope`, or if that is 0 to this member's outbox. */
 zl_status_t zl_offer(zl_pool_t *pool, uint32_t block, uint32_t scope, zl_handle_t *handle);
 zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind); /* also ends the handle's ticket */
-void zl_retire(zl_pool_t *pool, const zl_handle_t *handle);                       /* only ends the handle's ticket */
+zl_status_t zl_retire(zl_pool_t *pool, const zl_handle_t *handle);                /* only ends the handle's ticket */
 /* Under the pool's lock. Each commits when it changes a hold, because the private counts cannot be rolled back.
  * A failed allocation rolls back. Without `to_warm` it takes only resident pages. */
 zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind, uint32_t *block, zl_range_t *to_warm);

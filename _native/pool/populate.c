@@ -35,7 +35,13 @@ typedef struct warming {
 /* CPU time, because by the wall clock a thread that was descheduled would conclude that huge pages are slow. */
 static uint64_t thread_ns(void) { return zl_clock_ns(CLOCK_THREAD_CPUTIME_ID); }
 
-int zl_advise(zl_pool_t *pool, zl_range_t range, int advice) {
+bool zl_reach_pages(zl_pool_t *pool, zl_range_t range) {
+    uint64_t first = range.first / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES;
+    uint64_t end = zl_round_up(range.first + range.pages, ZL_HUGE_PAGE_PAGES);
+    return zl_reach(pool, pool->data + first * ZL_PAGE_BYTES, (end - first) * ZL_PAGE_BYTES);
+}
+
+static int advise(zl_pool_t *pool, zl_range_t range, int advice) {
     return madvise(pool->data + (uint64_t)range.first * ZL_PAGE_BYTES, (uint64_t)range.pages * ZL_PAGE_BYTES, advice);
 }
 
@@ -57,12 +63,12 @@ static void populate_part(warming_t *work, uint32_t huge_page, zl_range_t part) 
     ZL_STEP("warm");
     if (whole) pool->collapse_later[huge_page] = later;
     /* The kernel collapses only a range that has a page already. */
-    if (whole && !later && !zl_advise(pool, (zl_range_t){part.first, 1}, MADV_POPULATE_WRITE) &&
-        !zl_advise(pool, part, MADV_COLLAPSE)) {
+    if (whole && !later && !advise(pool, (zl_range_t){part.first, 1}, MADV_POPULATE_WRITE) &&
+        !advise(pool, part, MADV_COLLAPSE)) {
         work->huge_ns = thread_ns() - start_ns;
         return;
     }
-    if (zl_advise(pool, part, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) work->refused = true;
+    if (advise(pool, part, MADV_POPULATE_WRITE) && (errno == ENOMEM || errno == EFAULT)) work->refused = true;
     if (later) work->small_ns = thread_ns() - start_ns;
 }
 
@@ -105,11 +111,11 @@ void zl_collapse_some(zl_pool_t *pool, uint32_t index) {
         if (!pool->collapse_later[huge_page]) continue;
         uint64_t start_ns = zl_now_ns();
         if (start_ns < pool->next_collapse_ns) {
-            zl_advise(pool, pages_of(huge_page), MADV_POPULATE_READ); /* cheaper than a fault for each page */
+            advise(pool, pages_of(huge_page), MADV_POPULATE_READ); /* cheaper than a fault for each page */
             continue;
         }
         pool->collapse_later[huge_page] = false;
-        zl_advise(pool, pages_of(huge_page), MADV_COLLAPSE);
+        advise(pool, pages_of(huge_page), MADV_COLLAPSE);
         uint64_t end_ns = zl_now_ns();
         pool->next_collapse_ns = end_ns + PAUSE_FACTOR * (end_ns - start_ns);
     }

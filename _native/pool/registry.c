@@ -65,7 +65,7 @@ void zl_unuse_pool(zl_pool_t *pool) { atomic_fetch_sub_explicit(&pool->uses, 1, 
 
 static bool has_unread_tickets(zl_pool_t *pool) {
     if (!pool->member) return false; /* so a process that only looks never waits for the lock */
-    zl_lock(pool);
+    if (zl_lock(pool)) return true;
     uint32_t ticket = pool->members[pool->member].outbox_ticket;
     bool unread = ticket && pool->blocks[pool->tickets[ticket].block].first;
     zl_unlock(pool);

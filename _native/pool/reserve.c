@@ -10,7 +10,8 @@ void zl_reserve_start(zl_pool_t *pool, uint64_t size_bytes, zl_reserve_t *reserv
     uint32_t pages = (uint32_t)zl_min(zl_round_up(size_bytes, ZL_PAGE_BYTES) / ZL_PAGE_BYTES, pool->space_pages);
     uint64_t kept_bytes = size_bytes + 2 * ZL_HUGE_PAGE_BYTES; /* with the rest of the huge pages at its ends */
     zl_settings_t *settings = &pool->header->settings;
-    zl_lock(pool);
+    *reserve = (zl_reserve_t){0, 0};
+    if (zl_lock(pool)) return;
     ZL_SET(pool, settings->reserved_bytes, zl_max(settings->reserved_bytes, kept_bytes));
     zl_heap_free_kept_run(pool, &pool->header->heap);
     uint32_t run = pages ? zl_heap_choose_run(pool, &pool->header->heap, pages) : ZL_NO_PAGE;
@@ -30,9 +31,15 @@ static zl_range_t next_free(const zl_pool_t *pool, const zl_reserve_t *reserve) 
 }
 
 zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow) {
-    zl_lock(pool);
+    zl_status_t status = zl_lock(pool);
+    if (status) return status;
     zl_heap_free_kept_run(pool, &pool->header->heap);
     zl_range_t range = next_free(pool, reserve), to_warm = {0, 0};
+    /* The next step reads the record of the page after these. */
+    if (!zl_extend_pages(pool, range.first + range.pages + 1) || (range.pages && !zl_reach_pages(pool, range))) {
+        zl_unlock(pool);
+        return ZL_NO_ADDRESSES;
+    }
     uint32_t cold_pages = range.pages - zl_resident_pages(pool, range.first, range.pages);
     /* zl_empty_cache() ends a reserve. So does a full cache: either enough pages are resident already, or the pool's
      * limit allows no more. */
@@ -43,8 +50,8 @@ zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow
     if (!ended && cold_pages && !may_grow) return ZL_COLD;
     *reserve = (zl_reserve_t){range.first + range.pages, ended ? 0 : reserve->pages_left - range.pages};
     if (!to_warm.pages) return ZL_OK;
-    zl_status_t status = zl_warm(pool, to_warm);
-    zl_lock(pool);
+    status = zl_warm(pool, to_warm);
+    if (status == ZL_GAVE_UP || zl_lock(pool)) return zl_lock_failure;
     if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* it was ended meanwhile */
     zl_unlock(pool);
     return status;

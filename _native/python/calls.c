@@ -5,8 +5,25 @@
 
 struct zl_hooks zl_hooks;
 
+static _Thread_local PyObject *reason;
+
+void zl_keep_reason(void) {
+    PyObject *type, *error, *traceback, *old = reason;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    reason = error;
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    Py_XDECREF(old);
+}
+
 void *zl_raise(zl_status_t status, zl_pool_t *pool) {
-    PyObject *error = PyObject_CallFunction(zl_hooks.error, "iKi", status, (unsigned long long)(uintptr_t)pool, errno);
+    PyObject *error = status == ZL_GAVE_UP ? reason : NULL;
+    if (error)
+        reason = NULL;
+    else
+        error = PyObject_CallFunction(zl_hooks.error, "iKi", status, (unsigned long long)(uintptr_t)pool, errno);
     if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
     return NULL;

@@ -18,17 +18,27 @@ static void end_wait(PyObject **end) {
     if (*end) zl_trace_end(*end, true);
 }
 
+static zl_status_t attempt_within(double seconds, zl_event_t event, attempt_t *attempt, channel_t *channel,
+                                  void *argument) {
+    zl_patience_t *patience = &zl_patience, before = *patience;
+    *patience = (zl_patience_t){seconds, event == ZL_READABLE ? zl_hooks.empty_error : zl_hooks.full_error};
+    zl_status_t status = attempt(channel, argument);
+    *patience = before;
+    return status;
+}
+
 /* Returns 1 once `attempt` has succeeded, 0 when the time is up, and -1 with an exception. */
 static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, attempt_t *attempt, void *argument) {
     double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) return -1;
+    double left_seconds = seconds;
     PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one phase, however many sleeps */
     for (uint64_t deadline_ns = 0;;) {
         uint32_t epoch = zl_queue_epoch(&channel->port, event);
         /* Skip a first try that looks hopeless, because it would take the lock from the very process that we wait for.
          * After a wait, always try. */
         bool in_vain = !deadline_ns && seconds > 1e-6 && !zl_queue_looks_ready(&channel->port, event);
-        zl_status_t status = in_vain ? ZL_AGAIN : attempt(channel, argument);
+        zl_status_t status = in_vain ? ZL_AGAIN : attempt_within(left_seconds, event, attempt, channel, argument);
         if (status == ZL_OK) return 1;
         if (status != ZL_AGAIN) {
             if (!PyErr_Occurred()) zl_raise(status, channel->port.pool);
@@ -44,6 +54,7 @@ static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, 
         Py_BEGIN_ALLOW_THREADS
         zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
         Py_END_ALLOW_THREADS
+        if (seconds <= 1e9) left_seconds = ((double)deadline_ns - (double)zl_now_ns()) * 1e-9;
         if (PyErr_CheckSignals()) return -1;
     }
 }
@@ -71,7 +82,7 @@ static char *place_message(zl_pool_t *pool, zl_mail_t *mail, uint64_t size_bytes
 static zl_status_t try_put(channel_t *channel, void *argument) {
     zl_mail_t *mail = argument;
     zl_status_t status = zl_queue_put(&channel->port, mail);
-    if (status == ZL_OK || status == ZL_AGAIN || mail->message) return status;
+    if (status == ZL_OK || status == ZL_AGAIN || status == ZL_GAVE_UP || mail->message) return status;
     /* The pool must grow for the short message, or say why it cannot. */
     char *room = place_message(channel->port.pool, mail, mail->short_bytes, 0);
     if (!room) return ZL_SYSTEM;
@@ -96,12 +107,16 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     /* Too large for a small thread's stack, so one is kept. It is taken while in use, since put() can be re-entered. */
     static zl_plain_t *spare;
     if (!zl_expect_arguments(count, 2)) return NULL;
+    double seconds = args[1] == Py_None ? INFINITY : PyFloat_AsDouble(args[1]);
+    if (seconds == -1 && PyErr_Occurred()) return NULL;
     zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
     if (!plain) return PyErr_NoMemory();
     spare = NULL;
     zl_pool_t *pool = channel->port.pool;
     zl_prefetch(&pool->blocks[channel->port.queue]);
     bool temporary = is_temporary(args[0]);
+    zl_patience_t *patience = &zl_patience, before = *patience;
+    *patience = (zl_patience_t){seconds, zl_hooks.full_error};
     PyObject *end_pickle = ZL_TRACE_BEGIN("pickle");
     int is_plain = zl_plain_read(plain, args[0], temporary, pool);
     if (end_pickle) zl_trace_end(end_pickle, is_plain);
@@ -115,6 +130,7 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
         result = deliver(channel, &mail, room, args[1]);
         if (result && plain->count) zl_count_with_gil(pool, ZL_TENSORS_SENT, plain->count);
     }
+    *patience = before;
     zl_plain_clear(plain);
     free(spare);
     spare = plain;
@@ -218,8 +234,8 @@ static PyObject *length(channel_t *channel, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *watch(channel_t *channel, PyObject *Py_UNUSED(none)) {
-    zl_queue_watch(&channel->port);
-    Py_RETURN_NONE;
+    zl_status_t status = zl_queue_watch(&channel->port);
+    return status ? zl_raise(status, channel->port.pool) : Py_NewRef(Py_None);
 }
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {

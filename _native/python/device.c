@@ -71,7 +71,7 @@ static PyObject *take_dropped(PyObject *Py_UNUSED(module), PyObject *list) {
 }
 
 static PyObject *lease_or_status(zl_pool_t *pool, zl_status_t status, uint32_t block) {
-    if (status == ZL_SYSTEM) return zl_raise(status, pool);
+    if (status == ZL_SYSTEM || status == ZL_GAVE_UP || status == ZL_NO_ADDRESSES) return zl_raise(status, pool);
     return status || !block ? PyLong_FromLong(status) : (PyObject *)zl_lease_adopt(pool, block);
 }
 

@@ -55,7 +55,7 @@ typedef struct dl_exchange {
 #define ZL_HOOKS(X)                                                                                                    \
     X(home), X(grow), X(join), X(error), X(tracer), X(tensor_type), X(tensor_base), X(storage_base), X(swap), X(view), \
         X(pool_unusual), X(use_count), X(from_weak), X(free_weak), X(reducers), X(tensor_reducer), X(loads),           \
-        X(empty_error), X(full_error), X(allocate_pinned), X(pin)
+        X(empty_error), X(full_error), X(allocate_pinned), X(pin), X(lock_wait)
 #define ZL_POINTER(name) *name
 extern struct zl_hooks {
     PyObject ZL_HOOKS(ZL_POINTER);
@@ -78,6 +78,7 @@ static inline void zl_count_with_gil(zl_pool_t *pool, unsigned counter, uint64_t
 
 /* calls.c */
 void *zl_raise(zl_status_t status, zl_pool_t *pool); /* returns NULL */
+void zl_keep_reason(void); /* takes the present exception, for zl_raise() to raise when it is given ZL_GAVE_UP */
 bool zl_expect_arguments(Py_ssize_t given, Py_ssize_t expected);
 int zl_take_truth(PyObject *result); /* these two consume `result`, and give -1 for NULL */
 int64_t zl_take_integer(PyObject *result);
@@ -93,6 +94,14 @@ void zl_trace_end(PyObject *end, bool took_place);
         __VA_ARGS__;                            \
         if (end_) zl_trace_end(end_, true);     \
     } while (0)
+
+/* patience.c. Any call that takes a pool's lock may drop the GIL and run Python code before it has the lock. */
+typedef struct zl_patience {
+    double seconds;  /* how long this thread may wait for the lock */
+    PyObject *error; /* the type to raise after that, or NULL to wait for good */
+} zl_patience_t;
+extern _Thread_local zl_patience_t zl_patience;
+int zl_install_patience(PyObject *module);
 
 /* questions.c. ZL_ASK() reads a property, or calls a method with no arguments: torch's own, and never an override. */
 #define ZL_TENSOR_QUESTIONS(X) X(dtype) X(is_neg) X(requires_grad) X(storage_offset) X(untyped_storage) X(_use_count)

@@ -65,6 +65,7 @@ static zl_lease_t *allocate_from(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t
     zl_status_t status = zl_alloc(pool, size_bytes, kind, false, &block);
     if (thread) PyEval_RestoreThread(thread);
     if (!status) return zl_lease_adopt(pool, block);
+    if (status == ZL_GAVE_UP) return zl_raise(status, pool);
     return (zl_lease_t *)PyObject_CallFunction(zl_hooks.grow, "KKi", (unsigned long long)(uintptr_t)pool,
                                                (unsigned long long)size_bytes, kind);
 }
@@ -160,7 +161,7 @@ static PyObject *try_allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     error = errno;
     Py_END_ALLOW_THREADS
     errno = error;
-    if (status == ZL_SYSTEM) return zl_raise(status, pool);
+    if (status == ZL_SYSTEM || status == ZL_GAVE_UP) return zl_raise(status, pool);
     return status ? PyLong_FromLong(status) : (PyObject *)zl_lease_adopt(pool, block);
 }
 
@@ -181,10 +182,10 @@ static PyObject *retire(PyObject *Py_UNUSED(module), PyObject *sealed) {
     if (status) return zl_raise(status, NULL);
     zl_pool_t *pool = zl_find_pool(handle.pool_id); /* a pool stays mapped while we have tickets in it */
     if (pool) {
-        zl_retire(pool, &handle);
+        status = zl_retire(pool, &handle);
         zl_unuse_pool(pool);
     }
-    Py_RETURN_NONE;
+    return status ? zl_raise(status, NULL) : Py_NewRef(Py_None);
 }
 
 static PyObject *forget_home(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {

@@ -37,9 +37,9 @@ static int install(PyObject *module) {
         {"bind", (PyCFunction)(void (*)(void))bind, METH_VARARGS | METH_KEYWORDS, NULL},
         {0},
     };
-    return PyModule_AddFunctions(module, functions) || zl_install_leases(module) || zl_install_identities(module) ||
-           zl_install_storages(module) || zl_install_tensors(module) || zl_install_channels(module) ||
-           zl_install_stacking(module) || zl_install_devices(module);
+    return PyModule_AddFunctions(module, functions) || zl_install_patience(module) || zl_install_leases(module) ||
+           zl_install_identities(module) || zl_install_storages(module) || zl_install_tensors(module) ||
+           zl_install_channels(module) || zl_install_stacking(module) || zl_install_devices(module);
 }
 
 /* Called through cffi, so without the GIL. */

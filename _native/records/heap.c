@@ -80,6 +80,7 @@ static zl_status_t take_run(zl_pool_t *pool, zl_heap_t *heap, uint64_t size_byte
         return ZL_OK;
     }
     if ((*run = zl_heap_choose_run(pool, heap, *pages)) == ZL_NO_PAGE) return ZL_NO_SPACE;
+    if (pool->resident && !zl_extend_pages(pool, *run + *pages)) return ZL_NO_ADDRESSES;
     zl_buddy_take(pool, heap, *run, *pages);
     return ZL_OK;
 }

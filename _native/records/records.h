@@ -1,9 +1,10 @@
 /* Changing the records of a pool's file in steps that can be undone.
  *
- * Offers: the undo journal, the heaps, the resident bitmap, the tables of blocks and tickets, and the counters.
+ * Offers: the undo journal, the heaps, the resident bitmap, the tables of blocks and tickets, the counters, and
+ * the mapping through which this process sees them.
  * Needs: layout.
- * Locking: nothing here takes a lock or makes a system call. Unless noted, the caller has the pool's lock. That lock is
- * in pool/, above this folder, because whoever takes it must first finish a dead owner's changes to these records. */
+ * Locking: nothing here takes a lock. Unless noted, the caller has the pool's lock. That lock is in pool/,
+ * above this folder, because whoever takes it must first finish a dead owner's changes to these records. */
 #ifndef ZL_RECORDS_H
 #define ZL_RECORDS_H
 
@@ -21,9 +22,9 @@ int zl_first_to_log(zl_pool_t *pool, unsigned counter); /* true once in the pool
 
 /* One process's private state for a pool that it has mapped. */
 struct zl_pool {
-    zl_header_t *header; /* also the start of the mapping */
+    zl_header_t *header; /* also the start of the file's place in the address space */
     zl_member_t *members;
-    uint64_t *holds;
+    zl_holds_t *holds;
     zl_block_t *blocks;
     zl_ticket_t *tickets;
     zl_page_t *pages;
@@ -31,17 +32,23 @@ struct zl_pool {
     _Atomic bool *collapse_later; /* for each huge page, a hint that needs no lock: it is still made of small pages */
     char *data;
     uint64_t file_bytes;
+    uint8_t *chunks; /* which parts of the file are mapped: see mapping.c */
+    uint64_t mapped_chunks;
+    uint32_t growths;      /* the header's, when this process last caught up */
+    bool lacked_addresses; /* the last table that could not grow was not full, but could not be mapped */
     uint32_t space_pages, max_blocks, max_tickets;
-    uint32_t end_page; /* only in that stand-in: how many of the heap's pages lie wholly within the slab */
+    const zl_pool_t *original; /* only in a glimpse (inspect/census.c): the pool that it shows */
+    uint32_t end_page; /* only in slab_heap.c's stand-in: how many of the heap's pages lie wholly within the slab */
 
-    /* How many leases this process has on each block. Its hold is set while the count is above 0, and the count moves
-     * between 0 and 1 only under the lock. */
+    /* How many leases this process has on each block. Its hold is set while the count is above 0, and the count leaves
+     * 0 only under the lock. It is ZL_DROPPING while a thread without the lock marks the hold as dropped. */
     _Atomic uint32_t *leases;
-    uint32_t held_blocks;
-    zl_journal_t *journal;   /* the one in use while a thread of this process has the lock */
-    _Atomic uint32_t member; /* 0 until this process first needs to hold something */
-    void *lifeline;          /* the mapping that keeps the member's byte of the file locked: see pool/members.c */
+    _Atomic uint32_t droppers; /* how many threads are doing that */
+    zl_journal_t *journal;     /* the one in use while a thread of this process has the lock */
+    _Atomic uint32_t member;   /* 0 until this process first needs to hold something */
+    void *lifeline;            /* the mapping that keeps the member's byte of the file locked: see pool/members.c */
     _Atomic int fd;
+    int spare_fd; /* a copy of `fd`, to be closed when a new member needs a descriptor and none is free */
     ino_t inode;
     dev_t file_system;
     pid_t pid;
@@ -51,7 +58,9 @@ struct zl_pool {
     _Atomic bool forking; /* the holds have been copied for a child, and must not change until it exists */
     uint32_t child_member;
     int child_fd;
+    bool lends_lifeline;
 };
+#define ZL_DROPPING UINT32_MAX
 
 typedef struct zl_range {
     uint32_t first, pages;
@@ -69,10 +78,16 @@ static inline uint64_t zl_slab_base(const zl_pool_t *pool, uint32_t slab) { /* w
     return zl_slab_at(pool, slab)->device == ZL_PINNED ? pool->blocks[slab].offset + ZL_SLAB_RECORD_BYTES : 0;
 }
 
-static inline uint64_t *zl_holds(const zl_pool_t *pool, uint32_t member) {
-    return pool->holds + (size_t)member * (pool->max_blocks / 64);
+static inline zl_holds_t *zl_holds(const zl_pool_t *pool, uint32_t member, uint32_t word) {
+    return &pool->holds[((size_t)word / ZL_STEP_WORDS * ZL_MAX_MEMBERS + member) * ZL_STEP_WORDS +
+                        word % ZL_STEP_WORDS];
 }
 static inline uint32_t zl_hold_words(const zl_pool_t *pool) { return (pool->header->blocks_end + 63) / 64; }
+static inline bool zl_is_dormant(const zl_pool_t *pool, zl_table_t table, uint32_t index) {
+    uint32_t group =
+        index / (uint32_t)(ZL_GROUP_BYTES / (table == ZL_BLOCK_TABLE ? sizeof(zl_block_t) : sizeof(zl_ticket_t)));
+    return pool->header->dormant[table].groups[group / 64] & zl_bit(group);
+}
 /* The kinds of block that count as live in the statistics. */
 static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind == ZL_MESSAGE; }
 
@@ -82,9 +97,9 @@ static inline bool zl_is_payload(uint32_t kind) { return kind == ZL_DATA || kind
          ticket = next_)
 
 /* The body may end the hold that it is given. It must not `break`, which would leave only the inner loop. */
-#define ZL_FOR_EACH_HOLD(pool, member, block)                       \
-    for (uint32_t word_ = 0; word_ < zl_hold_words(pool); word_++)  \
-        for (uint64_t bits_ = zl_holds(pool, member)[word_], block; \
+#define ZL_FOR_EACH_HOLD(pool, member, block)                             \
+    for (uint32_t word_ = 0; word_ < zl_hold_words(pool); word_++)        \
+        for (uint64_t bits_ = zl_holds(pool, member, word_)->held, block; \
              bits_ && (block = word_ * 64 + zl_lowest_bit(bits_), true); bits_ &= bits_ - 1)
 
 /* Kept only by a debug build: the header of the pool whose lock this thread has, or NULL. */
@@ -143,6 +158,29 @@ static inline void zl_commit(zl_pool_t *pool) {
 
 void zl_rollback(zl_pool_t *pool); /* journal.c. Undoes every change since the last commit. */
 
+/* mapping.c. Whoever has the lock has all the records mapped, and whoever has a lease has its block's bytes mapped.
+ * Anything else must be reached first. Each call that gives false has failed to map, most likely for RLIMIT_AS. */
+bool zl_reach(zl_pool_t *pool, const void *address, uint64_t size_bytes);
+bool zl_reach_block(zl_pool_t *pool, uint32_t block);
+bool zl_reach_records(zl_pool_t *pool, uint32_t blocks, uint32_t tickets, uint32_t pages); /* the first so many */
+bool zl_extend_pages(zl_pool_t *pool, uint32_t end); /* call before using the record of any page below `end` */
+bool zl_catch_up(zl_pool_t *pool);                   /* maps the records that other processes have added */
+/* Punches the kernel's pages that lie wholly in the range, mapped here or not. False if it has punched none. */
+bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes);
+/* These need no lock. An aperture is a passing second mapping, of the bytes whose place is `address`. */
+bool zl_is_pool_file(const zl_pool_t *pool, int fd);
+void *zl_open_aperture(const zl_pool_t *pool, const void *address, uint64_t size_bytes);
+void zl_close_aperture(void *aperture, uint64_t size_bytes);
+/* For these, no other thread may use the pool. zl_unmap_unused() keeps the records, and the blocks that are leased. */
+bool zl_place_file(zl_pool_t *pool, const zl_geometry_t *geometry);
+void zl_unmap_file(zl_pool_t *pool);
+void zl_unmap_unused(zl_pool_t *pool);
+
+/* dormant.c */
+void zl_wake_group(zl_pool_t *pool, zl_table_t table); /* its free list must be empty, and a group dormant */
+void zl_relink_tables(zl_pool_t *pool);                /* makes every group dormant that can be; call after a commit */
+bool zl_punch_dormant(zl_pool_t *pool, uint32_t word); /* among 64 groups of each table. False if they were the last */
+
 /* resident.c */
 uint32_t zl_resident_pages(const zl_pool_t *pool, uint32_t first, uint32_t pages);
 bool zl_is_resident(const zl_pool_t *pool, uint32_t first, uint32_t pages); /* all of them */
@@ -176,8 +214,13 @@ void zl_slab_free(zl_pool_t *pool, const zl_block_t *block);
 /* tables.c */
 uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes);            /* 0 when the table is full */
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */
+/* The reason why one of those two gave 0, where `full` says that its table is full. */
+static inline zl_status_t zl_no_record(const zl_pool_t *pool, zl_status_t full) {
+    return pool->lacked_addresses ? ZL_NO_ADDRESSES : full;
+}
 void zl_end_ticket(zl_pool_t *pool, uint32_t ticket);
 void zl_unreference(zl_pool_t *pool, uint32_t block);
-void zl_finish_freeing(zl_pool_t *pool); /* empties the header's `to_free` list; commits */
+void zl_end_dropped_holds(zl_pool_t *pool); /* of every member; commits */
+void zl_finish_freeing(zl_pool_t *pool);    /* empties the header's `to_free` list; commits */
 
 #endif

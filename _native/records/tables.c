@@ -1,18 +1,33 @@
 /* The tables of blocks and tickets, and the reference counts that tie them together. */
 #include "records/records.h"
 
+/* Takes the record at the end of a table. 0 if the table is full, or its next step cannot be mapped. */
+static __attribute__((noinline)) uint32_t lengthen(zl_pool_t *pool, zl_table_t table) {
+    zl_header_t *header = pool->header;
+    bool blocks = table == ZL_BLOCK_TABLE;
+    uint32_t *end = blocks ? &header->blocks_end : &header->tickets_end, index = *end;
+    pool->lacked_addresses = false;
+    if (index == (blocks ? pool->max_blocks : pool->max_tickets)) return 0;
+    if (index % ZL_STEP_RECORDS == 0) {
+        if ((pool->lacked_addresses = !zl_reach_records(pool, blocks ? index + 1 : 0, blocks ? 0 : index + 1, 0)))
+            return 0;
+        header->growths++;
+    }
+    ZL_ADD(pool, *end, 1);
+    return index;
+}
+
 uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes) {
     zl_header_t *header = pool->header;
+    if (!header->free_blocks && header->dormant[ZL_BLOCK_TABLE].count) zl_wake_group(pool, ZL_BLOCK_TABLE);
     uint32_t index = header->free_blocks;
     if (index)
         ZL_SET(pool, header->free_blocks, pool->blocks[index].next);
-    else if ((index = header->blocks_end) < pool->max_blocks)
-        ZL_ADD(pool, header->blocks_end, 1);
-    else
+    else if (!(index = lengthen(pool, ZL_BLOCK_TABLE)))
         return 0;
     zl_block_t *block = &pool->blocks[index];
     ZL_ASSERT(!block->references && !block->first);
-    block->generation++;
+    block->generation = ++header->last_number;
     block->kind = kind;
     block->size_bytes = size_bytes;
     block->slab = 0;
@@ -44,6 +59,30 @@ void zl_unreference(zl_pool_t *pool, uint32_t index) {
     ZL_SET(pool, pool->header->to_free, index);
 }
 
+static void end_dropped_holds_of(zl_pool_t *pool, uint32_t member) {
+    for (uint32_t word = 0; word < zl_hold_words(pool); word++) {
+        zl_holds_t *holds = zl_holds(pool, member, word);
+        for (uint64_t bits = holds->dropped; bits; bits &= bits - 1) {
+            uint32_t block = word * 64 + zl_lowest_bit(bits);
+            if (holds->held & zl_bit(block)) { /* or else an owner died just after the commit below */
+                ZL_SUB(pool, holds->held, zl_bit(block));
+                zl_unreference(pool, block);
+                zl_commit(pool);
+            }
+            holds->dropped &= ~zl_bit(block);
+        }
+    }
+}
+
+/* Each flag is cleared before the look that it asks for, so a drop that the look misses has set it again. */
+void zl_end_dropped_holds(zl_pool_t *pool) {
+    if (!pool->header->has_drops) return;
+    pool->header->has_drops = 0;
+    for (uint32_t member = 1; member < pool->header->members_end; member++)
+        if (pool->members[member].has_drops && atomic_exchange(&pool->members[member].has_drops, 0))
+            end_dropped_holds_of(pool, member);
+}
+
 void zl_finish_freeing(zl_pool_t *pool) {
     for (uint32_t index; (index = pool->header->to_free); zl_commit(pool)) {
         zl_block_t *block = &pool->blocks[index];
@@ -68,16 +107,15 @@ static uint32_t *link_after(zl_pool_t *pool, const zl_ticket_t *ticket) {
 
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front) {
     zl_header_t *header = pool->header;
+    if (!header->free_tickets && header->dormant[ZL_TICKET_TABLE].count) zl_wake_group(pool, ZL_TICKET_TABLE);
     uint32_t index = header->free_tickets;
     if (index)
         ZL_SET(pool, header->free_tickets, pool->tickets[index].next);
-    else if ((index = header->tickets_end) < pool->max_tickets)
-        ZL_ADD(pool, header->tickets_end, 1);
-    else
+    else if (!(index = lengthen(pool, ZL_TICKET_TABLE)))
         return 0;
     zl_ticket_t *ticket = &pool->tickets[index];
     ZL_ASSERT(!ticket->block && pool->blocks[owner].references);
-    ticket->serial++;
+    ticket->serial = ++header->last_number;
     ticket->orphaned_ns = 0;
     ticket->owner = owner;
     ticket->prev = at_front ? 0 : pool->blocks[owner].last;

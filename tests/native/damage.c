@@ -37,8 +37,8 @@ static void records(void) {
 
     EXPECT_CAUGHT(slot->references, 1);
     EXPECT_CAUGHT(pool->blocks[freed].references, 1);
-    EXPECT_CAUGHT(zl_holds(pool, pool->member)[0], zl_bit(small.block));
-    EXPECT_CAUGHT(zl_holds(pool, pool->member)[0], zl_bit(freed));
+    EXPECT_CAUGHT(zl_holds(pool, pool->member, 0)->held, zl_bit(small.block));
+    EXPECT_CAUGHT(zl_holds(pool, pool->member, 0)->held, zl_bit(freed));
     EXPECT_CAUGHT(pool->leases[small.block], 1);
     EXPECT_CAUGHT(pool->leases[freed], 1);
     EXPECT_CAUGHT(pool->members[pool->member].taken, 1);

@@ -12,6 +12,7 @@ from fingerprint import code_of, fingerprint, names_in
 FINGERPRINTS = {
     3: "4e68ccb37614960f",
     4: "c2ac6f32e824b8bf",
+    5: "d2b31ebccca7ce02",
 }
 LATEST = max(FINGERPRINTS)
 RAISE_THE_VERSION = f"Raise ZL_LAYOUT_VERSION to {LATEST + 1}"

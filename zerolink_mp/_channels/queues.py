@@ -119,7 +119,10 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             self._channel.wait_for_room(timeout)
             timeout = None if timeout is None else timeout - (time.monotonic() - start)
         try:
-            _send(self._channel, obj, timeout, self._route)
+            if timeout is None:
+                _send(self._channel, obj, None, self._route)
+            else:  # pickling may have to wait for the pool's lock
+                native.within(timeout, queue.Full, lambda: _send(self._channel, obj, timeout, self._route))
         except Exception:
             if self._route is None:
                 raise

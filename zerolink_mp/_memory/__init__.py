@@ -16,12 +16,16 @@ def start() -> bool:
     """Gives this process a pool to allocate from. If that fails it returns False, and nothing here may be called."""
     if native is None:
         return False
+    from . import waiting
+
+    native.bind(error=error_for, lock_wait=waiting.between_sleeps)
     try:
         family.install()
     except OSError as error:
         warn_once("cannot make a pool here, so it behaves as torch.multiprocessing", error)
         return False
-    native.bind(home=lambda: home().address, grow=growth.grow, join=discovery.join, error=error_for)
+    native.bind(home=lambda: home().address, grow=growth.grow, join=discovery.join)
+    waiting.install()
     os.register_at_fork(after_in_parent=fallbacks.log_fork)
     atexit.register(fallbacks.log_causes)
     return True

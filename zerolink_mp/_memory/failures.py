@@ -31,6 +31,11 @@ def error_for(status: int, pool_address: int, error_number: int = 0) -> Exceptio
                 "cannot receive a tensor: its handle or pool has another layout version than this zerolink_mp "
                 f"({lib.ZL_LAYOUT_VERSION}). Install the same release for every process."
             )
+        case "ZL_NO_ADDRESSES":
+            return PoolExhaustedError(
+                "cannot map more of the pool: this process has used up its address space. "
+                "Raise ulimit -v (RLIMIT_AS), or send this process smaller tensors."
+            )
         case "ZL_NO_TASKS":
             return ValueError("task_done() called too many times")
         case "ZL_NO_MEMBERS":

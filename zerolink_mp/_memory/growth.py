@@ -70,8 +70,8 @@ def _refusal(pool: MemoryPool, nbytes: int, status: int) -> Exception:
         room, whose = machine.headroom()
         cause, remedy = f"{whose} has only {format_size(room)} left", "give the job more memory."
     elif status == lib.ZL_NO_SPACE:
-        cause = f"the pool's {format_size(figures.space_bytes)} of address space has no free run that long"
-        remedy = "raise ulimit -v and ulimit -f."
+        cause = f"the pool's file of {format_size(figures.space_bytes)} has no free run that long"
+        remedy = "raise ulimit -f."
     elif status == lib.ZL_NO_BLOCKS:
         cause, remedy = f"a pool has at most {figures.max_blocks:,} blocks", "stack small tensors into larger ones."
     else:

@@ -89,14 +89,14 @@ def headroom(proc: Path = Path("/proc")) -> tuple[int, str]:
     return min(rooms)
 
 
-def mappable_bytes() -> int | None:
-    """How large a pool's file may be under ``ulimit -f`` and ``ulimit -v``, or None without them."""
+def thread_status(thread_id: int) -> str:
+    """Empty if there is no such thread."""
+    return _read(Path(f"/proc/{thread_id}/status"))
+
+
+def largest_file_bytes() -> int | None:
+    """What ``ulimit -f`` allows, or None without that limit."""
     import resource
 
-    sizes = []
-    if (file_limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-        sizes.append(file_limit)
-    if (address_limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        mapped = 1024 * (_field(_read(Path("/proc/self/status")), "VmSize:") or 0)
-        sizes.append((address_limit - mapped) // 3)  # the program needs room too
-    return min(sizes, default=None)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit

@@ -1,9 +1,11 @@
 """A pool that this process has mapped."""
 
+import errno
 import os
 from typing import Any, NamedTuple
 
 from .._base import memfd, settings
+from .._base.errors import PoolExhaustedError
 from .._base.extension import ffi, lib
 from . import discovery, machine
 from .failures import error_for
@@ -48,10 +50,10 @@ class MemoryPool:
     @classmethod
     def create(cls) -> "MemoryPool":
         chosen = settings.from_environment()
-        # Address space costs nothing. With plenty of it, a large block finds room however fragmented the rest is.
+        # Only what is used is mapped. In a long file, a large block finds room however fragmented the rest is.
         wanted = max(_MIN_SPACE_BYTES, 16 * machine.physical_bytes())
-        allowed = machine.mappable_bytes()
-        failure = OSError("ulimit -f or ulimit -v leaves no room for a pool")
+        allowed = machine.largest_file_bytes()
+        failure = OSError("ulimit -f leaves no room for a pool")
         for order in _SPACE_ORDERS:
             space = lib.ZL_PAGE_BYTES << order
             if space > wanted or (allowed is not None and lib.zl_file_bytes(order) > allowed):
@@ -64,6 +66,8 @@ class MemoryPool:
                 return cls._from(lib.zl_create, fd, pool_id, order, ffi.new("zl_settings_t *", defaults | chosen))
             except OSError as error:
                 failure = error
+            except PoolExhaustedError as error:
+                raise OSError(errno.ENOMEM, str(error)) from None
         raise failure
 
     @classmethod
