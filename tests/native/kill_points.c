@@ -288,6 +288,52 @@ static void reserve(void) {
     while (progress.pages_left) EXPECT_OK(zl_reserve_step(pool, &progress, true));
 }
 
+/* To a release, a mutex that this thread has looks as busy as one that another has. */
+static void drop_while_locked(void) {
+    EXPECT(!pthread_mutex_lock(&pool->header->mutex));
+    release_blocks();
+    EXPECT(!pthread_mutex_unlock(&pool->header->mutex));
+    EXPECT(pool->header->has_drops);
+}
+
+static void drop_and_end_holds(void) {
+    drop_while_locked();
+    stats_of(pool);
+}
+
+static void offer_own_blocks(void) {
+    allocate_blocks();
+    offer_blocks();
+}
+
+/* Leaves whole groups of free records in both tables, and a block that is in use after them. */
+static void free_many_records(void) {
+    static uint32_t scopes[3 * ZL_GROUP_BYTES / sizeof(zl_block_t)];
+    zl_handle_t handle;
+    for (size_t i = 0; i < COUNT(scopes); i++) {
+        EXPECT_OK(zl_alloc(pool, 0, ZL_SCOPE, true, &scopes[i]));
+        for (int ticket = 0; ticket < 2; ticket++) EXPECT_OK(zl_offer(pool, port.queue, scopes[i], &handle));
+    }
+    allocate_blocks();
+    offer_blocks();
+    release_blocks();
+    for (size_t i = 0; i < COUNT(scopes); i++) zl_release(pool, scopes[i]);
+}
+
+static void empty_cache(void) {
+    zl_empty_cache(pool);
+    EXPECT(pool->header->dormant[ZL_BLOCK_TABLE].count && pool->header->dormant[ZL_TICKET_TABLE].count);
+}
+
+static void use_up_free_lists(void) {
+    zl_handle_t handle;
+    empty_cache();
+    while (pool->header->free_blocks) allocate_scope();
+    while (pool->header->free_tickets) EXPECT_OK(zl_offer(pool, port.queue, scope, &handle));
+}
+
+static void wake_groups(void) { offer_marked(pool, new_marked(pool, SMALL_BYTES, 5), scope); }
+
 /* A pinned slab runs the same code as a GPU's, and a test can read its bytes. */
 static void open_slab(void) {
     uint32_t slab, first;
@@ -337,6 +383,9 @@ static const scenario_t SCENARIOS[] = {
     {"claim", offer_and_exit, NULL, claim_blocks, judge_tickets},
     {"retire", offer_and_exit, NULL, retire_blocks, judge_tickets},
     {"release", NULL, allocate_blocks, release_blocks, NULL},
+    {"drop", NULL, offer_own_blocks, drop_and_end_holds, claim_offered},
+    {"relink", free_many_records, NULL, empty_cache, claim_offered},
+    {"wake-group", free_many_records, use_up_free_lists, wake_groups, claim_offered},
     {"clear-scope", NULL, fill_scope, clear_scope, judge_all_expired},
     {"fork", NULL, allocate_blocks, fork_and_release, judge_orphan},
     {"forked-child", NULL, allocate_blocks, fork_doomed_child, NULL},

@@ -1,5 +1,6 @@
 /* The lease protocol, for one block and one ticket. Three processes allocate, offer, claim, release, fork and sweep in
- * any order, and up to DEATHS of them die, at any step. It follows lock.c, leases.c, members.c and fork.c in
+ * any order, and may drop a hold without the lock,
+ * and up to DEATHS of them die, at any step. It follows lock.c, leases.c, members.c and fork.c in
  * _native/pool/, and proves the design rather than that code. Each BROKEN_ macro takes one rule out. */
 #define PROCESSES 3
 #define CHILD 2 /* the process that a fork starts */
@@ -20,6 +21,8 @@ byte undo_where[4], undo_old[4], undo_length;
 byte owner = NOBODY; /* of the robust mutex */
 bool owner_died;
 bool lifeline[PROCESSES]; /* the member's file lock */
+
+bool dropped[PROCESSES];  /* the hold is to be ended by the lock's next owner */
 
 byte uses[PROCESSES]; /* the generation that a process reads and writes, or 0 */
 byte handle;          /* the generation that the last handle names; it can be loaded at any later time */
@@ -43,8 +46,8 @@ inline commit() { may_die(d_step { skip; do :: undo_length -> forget_entry() :: 
 #define holds (record[HOLD(0)] + record[HOLD(1)] + record[HOLD(2)])
 /* is_safe: a process that uses the block has a hold on it, so it is not reused early.
  * is_owed: a hold that its process no longer uses belongs to a dead member, so a sweep will end it. */
-#define is_safe(p) (!uses[p] || (record[HOLD(p)] && record[TAKEN(p)] && uses[p] == generation))
-#define is_owed(p) (!record[HOLD(p)] || uses[p] || (record[TAKEN(p)] && (!lifeline[p] || (p == CHILD && forker != NOBODY))))
+#define is_safe(p) (!uses[p] || (record[HOLD(p)] && !dropped[p] && record[TAKEN(p)] && uses[p] == generation))
+#define is_owed(p) (!record[HOLD(p)] || uses[p] || dropped[p] || (record[TAKEN(p)] && (!lifeline[p] || (p == CHILD && forker != NOBODY))))
 
 inline check() {
     atomic {
@@ -54,6 +57,29 @@ inline check() {
         assert(is_owed(0) && is_owed(1) && is_owed(2));
         assert(!unread || (record[TICKET] && handle == generation))
     }
+}
+
+inline drop(which) {
+    store(which, 0);
+    store(REFERENCES, record[REFERENCES] - 1);
+    if
+    :: !record[REFERENCES] -> store(IN_USE, 0)
+    :: else
+    fi
+}
+
+inline drop_for_later() { d_step { uses[me] -> uses[me] = 0; dropped[me] = true } }
+
+inline end_dropped_hold(p) {
+    if
+    :: dropped[p] ->
+        if
+        :: record[HOLD(p)] -> drop(HOLD(p)); commit()
+        :: else
+        fi;
+        may_die(dropped[p] = false)
+    :: else
+    fi
 }
 
 inline lock() {
@@ -72,23 +98,18 @@ inline lock() {
         may_die(owner_died = false)
     :: else
     fi;
-    check()
+    check();
+    end_dropped_hold(0); end_dropped_hold(1); end_dropped_hold(2)
 }
 
 inline unlock() { commit(); may_die(owner = NOBODY) }
 
 inline hold(p) {
+#ifndef BROKEN_DROP_STANDS
+    dropped[p] = false;
+#endif
     if
     :: !record[HOLD(p)] -> store(HOLD(p), 1); store(REFERENCES, record[REFERENCES] + 1)
-    :: else
-    fi
-}
-
-inline drop(which) {
-    store(which, 0);
-    store(REFERENCES, record[REFERENCES] - 1);
-    if
-    :: !record[REFERENCES] -> store(IN_USE, 0)
     :: else
     fi
 }
@@ -141,7 +162,7 @@ inline sweep(p) {
     if
     :: record[TAKEN(p)] && !lifeline[p] ->
         if
-        :: record[HOLD(p)] -> drop(HOLD(p)); commit()
+        :: record[HOLD(p)] -> dropped[p] = false; drop(HOLD(p)); commit()
         :: else
         fi;
         store(TAKEN(p), 0)
@@ -184,11 +205,13 @@ end_unborn:
         :: !uses[me] -> allocate()
         :: uses[me] -> offer()
         :: handle -> claim()
+        :: handle && uses[me] -> drop_for_later(); claim() /* the drop is another thread's */
         :: uses[me] -> uses[me] = 0; drop(HOLD(me))
         :: true -> sweep((me + 1) % PROCESSES)
         :: true -> sweep((me + 2) % PROCESSES)
         fi;
         unlock()
+    :: drop_for_later()
     :: me == 0 && uses[me] && !born -> fork()
     od;
 die:

@@ -3,6 +3,8 @@
  * Compares the pool's count of resident bytes with the pages that the kernel holds for its file. */
 #include <signal.h>
 
+#include <sys/mman.h>
+
 #include "harness.h"
 
 static zl_pool_t *pool;
@@ -126,7 +128,7 @@ static void slow_huge_pages(void) {
     marked_t marked = new_marked(pool, SIZE_BYTES, 1);
     on_step = NULL;
     expect_agreement();
-    bool has_huge_pages = !zl_advise(pool, (zl_range_t){0, ZL_HUGE_PAGE_PAGES}, COLLAPSE);
+    bool has_huge_pages = !madvise(pool->data, ZL_HUGE_PAGE_BYTES, COLLAPSE);
     unsigned put_off = huge_pages_put_off();
     printf("has_huge_pages=%d put_off=%u\n", has_huge_pages, put_off);
     EXPECT(is_intact(pool, marked));

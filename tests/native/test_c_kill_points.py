@@ -13,6 +13,9 @@ SCENARIOS = [
     "claim",
     "retire",
     "release",
+    "drop",
+    "relink",
+    "wake-group",
     "clear-scope",
     "fork",
     "forked-child",
@@ -29,7 +32,7 @@ SCENARIOS = [
     "use-slab",
     "retire-slab",
 ]
-ALWAYS_TWICE = {"allocate", "claim"}
+ALWAYS_TWICE = {"allocate", "claim", "drop"}
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

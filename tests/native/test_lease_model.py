@@ -24,6 +24,6 @@ def test_no_order_of_steps_and_deaths_breaks_a_lease(tmp_path):
     assert int(re.search(r"(\d+) states, stored", report)[1]) > 10_000
 
 
-@pytest.mark.parametrize("flaw", ["NO_UNDO", "NO_GENERATION", "TICKET_FIRST", "CHILD_HOLDS_LATE"])
+@pytest.mark.parametrize("flaw", ["NO_UNDO", "NO_GENERATION", "TICKET_FIRST", "CHILD_HOLDS_LATE", "DROP_STANDS"])
 def test_the_model_fails_without_each_rule(tmp_path, flaw):
     assert "pan:1: assertion violated" in verify(tmp_path, f"BROKEN_{flaw}")
