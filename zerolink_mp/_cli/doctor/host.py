@@ -40,7 +40,7 @@ def _start(target: Callable[..., object], *arguments: object, duplex: bool = Fal
 def pool() -> Finding:
     if devices.host.has_pool:
         space = format_size(_memory.home().figures().space_bytes)
-        return Finding(Status.OK, f"The C extension loads, and maps a pool with {space} of address space.")
+        return Finding(Status.OK, f"The C extension loads, and makes a pool with room for {space}.")
     if sys.platform != "linux":
         return Finding(Status.FALLBACK, "The pool needs Linux, so this is torch.multiprocessing.", "Run on Linux.")
     if flag_from_environment("ZEROLINK_DISABLE"):
@@ -178,7 +178,7 @@ def memory() -> Finding:
     filled_bytes = _file_bytes()
     del tensor
     empty_cache()
-    if filled_bytes - _file_bytes() < nbytes:
+    if filled_bytes - _file_bytes() < nbytes // 2:  # not all of it, since the records may have grown
         return Finding(Status.WARNING, f"The kernel does not take freed pages back. {state}", _SANDBOX_REMEDY)
     if limit > capacity:
         detail = f"A full pool would be killed for lack of memory before it reached its limit. {state}"
@@ -186,8 +186,8 @@ def memory() -> Finding:
     if room < _LOW_HEADROOM_BYTES:
         return Finding(Status.WARNING, f"Memory is nearly used up. {state}", "Give the job more memory.")
     if (space := _memory.home().figures().space_bytes) < capacity // 2:
-        detail = f"ulimit -v or -f keeps the pool within {format_size(space)}. {state}"
-        return Finding(Status.WARNING, detail, "Raise both, best to unlimited: the pool's file is sparse.")
+        detail = f"ulimit -f keeps the pool within {format_size(space)}. {state}"
+        return Finding(Status.WARNING, detail, "Raise it, best to unlimited: the pool's file is sparse.")
     return Finding(Status.OK, f"Took {format_size(nbytes)} and gave it back. {state}")
 
 
