@@ -107,12 +107,12 @@ static int dies_with(PyObject *tensor, PyObject *storage) {
     return users < 0 ? -1 : users == 2;
 }
 
-typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } route_t;
+typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } way_t;
 
 /* How a storage gets into the pool. Moving means copying it and then pointing it at the copy. One that is about to be
  * freed is only copied, since nobody could tell the difference. A resizable one is safe to move here: it belongs to
  * torch's allocator, and no NumPy array points at it. */
-static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
+static way_t way_in(PyObject *tensor, PyObject *storage, bool temporary) {
     int answer = zl_take_truth(ZL_ASK(storage, is_shared));
     if (answer) return answer < 0 ? FAILED : ASK_PYTHON;
     if (temporary && (answer = dies_with(tensor, storage))) return answer < 0 ? FAILED : COPY;
@@ -124,14 +124,15 @@ static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
 static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary) {
     zl_lease_t *lease = NULL;
     PyObject *storage = ZL_ASK(tensor, untyped_storage);
-    route_t route = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : route_in(tensor, storage, temporary);
+    /* FAILED also stands for a storage that is pooled already: either way, there is nothing more to do. */
+    way_t way = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : way_in(tensor, storage, temporary);
     if (lease)
         zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
                           zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
-    if (route == COPY) lease = zl_copy_of(storage);
-    if (route == MOVE) lease = zl_move(storage, false);
+    if (way == COPY) lease = zl_copy_of(storage);
+    if (way == MOVE) lease = zl_move(storage, false);
     Py_XDECREF(storage);
-    return route == ASK_PYTHON ? ZL_CALL(zl_hooks.pool_unusual, tensor) : (PyObject *)lease;
+    return way == ASK_PYTHON ? ZL_CALL(zl_hooks.pool_unusual, tensor) : (PyObject *)lease;
 }
 
 int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease) {

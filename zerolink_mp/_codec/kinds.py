@@ -13,7 +13,8 @@ Reducer = Callable[[Any, Any], Any]
 forking_table: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 """What the standard library's channels use. It has the last word on sending, so a user's own entry wins over ours."""
 entries: dict[type, Callable[[Any], Any]] = {}
-"""Our entries for that table. They run only under a pickler that borrows the table, and their owner is the outbox."""
+"""Our entries for that table. Our picklers swap each for its reducer in `senders`, so an entry itself runs only in
+another library's pickler. That names no owner, so the outbox is used."""
 senders: dict[object, Reducer] = {}
 """The `send` reducer that each known entry of that table stands for."""
 by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
@@ -39,10 +40,11 @@ def register(
     The last three reducers also get the subclasses of `cls`, and may return NotImplemented for ordinary pickling.
 
     Args:
-        send: For any channel. It calls ``owner.keep`` on each block that the receiver is to share.
+        send: For any channel. It calls ``owner.keep`` on each block to be shared, or returns Blocks or tensors.
         in_place_of: Another library's entry for ForkingPickler. Wherever that is found, `send` is used instead.
-        send_on_queue: As `send`, but only for our own queues, whose receiver is sure to have this package.
-        split: For `publish` and Ray. It calls ``owner.set_aside`` on whatever has memory.
+        send_on_queue: As `send`, but only for our Queue and JoinableQueue, whose receiver is sure to have this package.
+        split: For `publish` and Ray. Only a Block or a bare tensor may go to ``owner.set_aside``. Most kinds just
+            return those among their arguments, and the same reducer then serves as `send`.
         store: For a SharedList. It puts the memory's bytes into the pickle.
     """
     if send is not None:
