@@ -425,6 +425,7 @@ class Tripwire:
 
 
 def become_another_user():
+    assert mp.publish, "loaded now, since the other user may be unable to read the package"
     os.setgid(NOBODY)
     os.setuid(NOBODY)
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # as a program that this user had started would be
