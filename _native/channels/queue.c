@@ -57,6 +57,7 @@ static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     zl_queue_t *queue = queue_of(port);
     ZL_ASSERT(!queue->length == !pool->blocks[port->queue].first);
     if (!zl_new_ticket(pool, message, port->queue, again)) return zl_no_record(pool, ZL_NO_TICKETS);
+    atomic_thread_fence(memory_order_release); /* for GLANCE */
     ZL_ADD(pool, queue->length, 1);
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
@@ -127,7 +128,8 @@ static bool reach_message(zl_pool_t *pool, uint32_t message) {
 static void settle(zl_pool_t *pool) {
     if (zl_may_need_repair(pool) && zl_try_lock(pool)) zl_unlock(pool);
 }
-#define GLANCE(port, count) (settle((port)->pool), ZL_PEEK(queue_of(port)->count))
+/* It acquires, so that whoever sees a count change also sees what its changer wrote before, such as a tensor. */
+#define GLANCE(port, count) (settle((port)->pool), ZL_RACY(__atomic_load_n(&queue_of(port)->count, __ATOMIC_ACQUIRE)))
 
 /* A get reads a chain of records that the sender's core wrote last, and stalls on each cache miss in turn. Records are
  * reused last in, first out, so the next message mostly has the same ones. Noting their addresses lets the next get
@@ -166,13 +168,14 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
     ZL_ASSERT(!queue->length == !ticket);
-    if (ticket && !reach_message(pool, pool->tickets[ticket].block)) {
+    if (ticket && !ZL_WITH_ROOM(pool, reach_message(pool, pool->tickets[ticket].block))) {
         zl_unlock(pool);
         return ZL_NO_ADDRESSES;
     }
     if (ticket) {
         note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;
+        atomic_thread_fence(memory_order_release);
         ZL_SUB(pool, queue->length, 1);
         zl_add_lease(pool, mail->message, ticket);
     }
@@ -194,6 +197,7 @@ zl_status_t zl_queue_task_done(zl_port_t *port) {
     zl_status_t status = zl_lock(port->pool);
     if (status) return status;
     uint64_t unfinished = queue->unfinished;
+    atomic_thread_fence(memory_order_release);
     if (unfinished) ZL_SUB(port->pool, queue->unfinished, 1);
     if (unfinished == 1) ZL_ADD(port->pool, queue->finishes, 1);
     zl_unlock(port->pool);
@@ -211,8 +215,7 @@ zl_status_t zl_queue_watch(zl_port_t *port) {
     zl_queue_t *queue = queue_of(port);
     zl_status_t status = ZL_OK;
     if (ZL_PEEK(queue->watched) ? !zl_try_lock(port->pool) : (status = zl_lock(port->pool)) != ZL_OK) return status;
-    ZL_SET(port->pool, queue->watched, 1);
-    zl_commit(port->pool);
+    queue->watched = 1; /* not journalled: another process may already have seen it, and rely on it */
     set_bell(port, queue);
     zl_unlock(port->pool);
     return ZL_OK;

@@ -143,10 +143,11 @@ zl_status_t zl_make_room(zl_pool_t *pool) {
 static void punch_free_records(zl_pool_t *pool) {
     bool more = true;
     for (uint32_t turn = 0; more && !zl_lock(pool); turn++, sched_yield()) {
+        if (!turn) zl_relink_tables(pool);
         if (turn)
             more = zl_punch_dormant(pool, turn - 1);
         else
-            zl_relink_tables(pool);
+            more = zl_shrink_mapping(pool);
         zl_unlock(pool);
     }
 }

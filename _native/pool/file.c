@@ -83,7 +83,11 @@ int zl_descriptor(const zl_pool_t *pool) {
     return zl_is_pool_file(pool, fd) ? fd : -1;
 }
 
-void zl_replace_descriptor(zl_pool_t *pool, int fd) { pool->fd = above_standard_streams(fd); }
+void zl_replace_descriptor(zl_pool_t *pool, int fd) {
+    pool->fd = above_standard_streams(fd);
+    /* The spare has most likely been closed too, and its number may soon be that of another descriptor of this file. */
+    if (pool->spare_fd == pool->fd || !zl_is_pool_file(pool, pool->spare_fd)) pool->spare_fd = -1;
+}
 
 uint64_t zl_file_offset(const zl_pool_t *pool, uint32_t block) {
     return (uint64_t)(zl_address(pool, block) - (char *)pool->header);

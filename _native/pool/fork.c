@@ -92,7 +92,7 @@ void zl_after_fork_in_child(zl_pool_t *pool) {
     pool->pid = getpid();
     pool->lifeline = NULL;
     pool->member = pool->child_member;
-    zl_unmap_unused(pool);
+    zl_unmap_unused_after_fork(pool);
     if (!pool->member) return;
     pool->members[pool->member].pid = pool->pid;
     zl_become(pool, pool->member, pool->child_fd); /* if this fails, the descriptor stays open and keeps us alive */

@@ -84,11 +84,13 @@ static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm
     if (block->size_bytes > limit_bytes) return ZL_LIMIT;
     zl_status_t status = zl_heap_alloc(pool, heap, block, &pages);
     if (status) return status;
-    if (!pages) return zl_reach(pool, pool->data + block->offset, block->size_bytes) ? ZL_OK : ZL_NO_ADDRESSES;
+    if (!pages)
+        return ZL_WITH_ROOM(pool, zl_reach(pool, pool->data + block->offset, block->size_bytes)) ? ZL_OK
+                                                                                                 : ZL_NO_ADDRESSES;
     if (heap->used_pages * ZL_PAGE_BYTES > limit_bytes) return ZL_LIMIT;
     bool is_warm = block->run == kept_run || zl_is_resident(pool, block->run, pages);
     if (!is_warm && !to_warm) return ZL_COLD;
-    if (!zl_reach_pages(pool, (zl_range_t){block->run, pages})) return ZL_NO_ADDRESSES;
+    if (!ZL_WITH_ROOM(pool, zl_reach_pages(pool, (zl_range_t){block->run, pages}))) return ZL_NO_ADDRESSES;
     if (!is_warm) *to_warm = zl_mark_resident(pool, block->run, pages);
     return ZL_OK;
 }
@@ -203,7 +205,7 @@ zl_status_t zl_claim(zl_pool_t *pool, const zl_handle_t *handle, zl_kind_t kind)
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     status = handle->block < pool->header->blocks_end && block->references ? match(block, handle, kind) : ZL_EXPIRED;
-    if (!status && !zl_reach_block(pool, handle->block)) status = ZL_NO_ADDRESSES;
+    if (!status && !ZL_WITH_ROOM(pool, zl_reach_block(pool, handle->block))) status = ZL_NO_ADDRESSES;
     if (!status) zl_add_lease(pool, handle->block, ticket_of(pool, handle));
     zl_unlock(pool);
     return status;

@@ -6,7 +6,7 @@
 
 enum { SPINS = 500, FIRST_SLEEP_NS = 1000 * 1000, RECHECK_NS = 20 * 1000 * 1000 };
 
-zl_status_t (*zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
+zl_status_t (*_Atomic zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
 _Thread_local bool zl_without_waiter;
 _Thread_local zl_status_t zl_lock_failure;
 
@@ -103,7 +103,7 @@ static bool roll_back_dead_owner(zl_pool_t *pool) {
 static __attribute__((noinline)) zl_status_t put_right(zl_pool_t *pool) {
     zl_header_t *header = pool->header;
     if ((header->needs_repair && !roll_back_dead_owner(pool)) ||
-        (pool->growths != header->growths && !zl_catch_up(pool))) {
+        (pool->growths != header->growths && !zl_catch_up(pool) && !zl_shrink_mapping(pool))) {
         unlock_mutex(header);
         return ZL_NO_ADDRESSES;
     }
@@ -150,9 +150,10 @@ static zl_status_t keep_trying(zl_pool_t *pool) {
         }
         if (has_process_lock) return ZL_GAVE_UP;
         if (!start_ns) start_ns = zl_now_ns();
-        if (!zl_waiter || zl_without_waiter)
+        zl_status_t (*waiter)(zl_pool_t *, uint64_t) = zl_waiter;
+        if (!waiter || zl_without_waiter)
             zl_sleep_on_lock(pool);
-        else if ((status = zl_waiter(pool, zl_now_ns() - start_ns)))
+        else if ((status = waiter(pool, zl_now_ns() - start_ns)))
             return status;
     }
 }

@@ -85,10 +85,7 @@ zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd) {
     }
     if (*fd < 0) return ZL_SYSTEM;
     zl_status_t status = take_member(pool, *fd, member);
-    if (status == ZL_NO_MEMBERS) {
-        zl_sweep(pool, 1);
-        status = take_member(pool, *fd, member);
-    }
+    if (status == ZL_NO_MEMBERS && !(status = zl_sweep(pool, 1))) status = take_member(pool, *fd, member);
     if (status) close(*fd);
     return status;
 }
@@ -122,12 +119,13 @@ static zl_status_t enrol_self(zl_pool_t *pool) {
 
 /* Enrolling does not wait long for the pool's lock, because it has the process lock. So the waiting is done here. */
 zl_status_t zl_lock_as_member(zl_pool_t *pool) {
-    while (!pool->member) {
-        zl_status_t status = enrol_self(pool);
-        if (status == ZL_GAVE_UP && !(status = zl_lock(pool))) zl_unlock(pool);
-        if (status) return status;
+    for (;;) {
+        zl_status_t status = pool->member ? ZL_OK : enrol_self(pool);
+        if (status && status != ZL_GAVE_UP) return status;
+        /* A signal handler may fork during the wait, and its child may be no member. */
+        if ((status = zl_lock(pool)) || pool->member) return status;
+        zl_unlock(pool);
     }
-    return zl_lock(pool);
 }
 
 /* The member's record is freed last, so if we die in here the next sweep finds it and does the rest. */
@@ -154,8 +152,9 @@ static void recover(zl_pool_t *pool, uint32_t index) {
 }
 
 /* A dead member's outbox ends when it is empty, or when the grace time is over. */
-static void end_orphaned_outboxes(zl_pool_t *pool) {
-    if (zl_lock(pool)) return;
+static zl_status_t end_orphaned_outboxes(zl_pool_t *pool) {
+    zl_status_t status = zl_lock(pool);
+    if (status) return status;
     uint64_t now_ns = zl_now_ns();
     ZL_FOR_EACH_TICKET (pool, ZL_ROOT, index) {
         zl_ticket_t *ticket = &pool->tickets[index];
@@ -166,17 +165,19 @@ static void end_orphaned_outboxes(zl_pool_t *pool) {
         zl_commit(pool);
     }
     zl_unlock_and_trim(pool);
+    return ZL_OK;
 }
 
-void zl_sweep(zl_pool_t *pool, int force) {
+zl_status_t zl_sweep(zl_pool_t *pool, int force) {
     uint64_t start_ns = zl_now_ns();
-    if (!force && start_ns < pool->next_sweep_ns) return;
+    if (!force && start_ns < pool->next_sweep_ns) return ZL_OK;
+    zl_status_t status;
     int fd = zl_descriptor(pool);
     uint32_t found = 0;
     /* The first look at each member is without the lock. One that it misses is left for the next sweep. */
     for (uint32_t member = 1; fd >= 0 && member < ZL_PEEK(pool->header->members_end); member++) {
         if (member == pool->member || !ZL_PEEK(pool->members[member].taken) || !zl_is_dead(fd, member)) continue;
-        if (zl_lock(pool)) return;
+        if ((status = zl_lock(pool))) return status;
         /* Look again: a new member may have taken the record, and `fd` may have come to mean another file. */
         if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
             gpu_work_has_ended(&pool->members[member])) {
@@ -185,8 +186,9 @@ void zl_sweep(zl_pool_t *pool, int force) {
         }
         zl_unlock(pool);
     }
-    end_orphaned_outboxes(pool);
+    status = end_orphaned_outboxes(pool);
     /* Looking costs a system call for each member, so spend at most a tenth of the time on finding nobody. */
     uint64_t end_ns = zl_now_ns();
     pool->next_sweep_ns = found ? 0 : end_ns + 10 * (end_ns - start_ns);
+    return status;
 }

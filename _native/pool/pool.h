@@ -50,8 +50,9 @@ void zl_close_idle_pools(void);
 /* members.c */
 bool zl_is_member(const zl_pool_t *pool);
 int zl_has_member(zl_pool_t *pool, int pid);
-void zl_note_gpu_use(zl_pool_t *pool);     /* after this member's death, its holds last until its GPU work has ended */
-void zl_sweep(zl_pool_t *pool, int force); /* ends dead members' holds. Unless `force`, not if it ran a moment ago */
+void zl_note_gpu_use(zl_pool_t *pool); /* after this member's death, its holds last until its GPU work has ended */
+zl_status_t zl_sweep(zl_pool_t *pool,
+                     int force); /* ends dead members' holds. Unless `force`, not if it ran a moment ago */
 
 /* cache.c. The cache is the free pages that are resident. Each call punches some of them. */
 zl_status_t zl_trim(zl_pool_t *pool);      /* down to the cache limit, if above it */
@@ -91,7 +92,7 @@ void zl_unmap_private(zl_private_map_t *map);
 zl_status_t zl_lock(zl_pool_t *pool);
 bool zl_try_lock(zl_pool_t *pool); /* never sleeps */
 void zl_unlock(zl_pool_t *pool);
-extern zl_status_t (*zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
+extern zl_status_t (*_Atomic zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
 extern _Thread_local bool zl_without_waiter;      /* this thread must not call it, and waits for good */
 extern _Thread_local zl_status_t zl_lock_failure; /* set by each failure, but for those under the process lock */
 void zl_sleep_on_lock(zl_pool_t *pool);           /* until it is free, or for 20 ms */

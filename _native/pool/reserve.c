@@ -46,12 +46,16 @@ zl_status_t zl_reserve_step(zl_pool_t *pool, zl_reserve_t *reserve, int may_grow
     bool ended = range.first >= pool->space_pages || !pool->header->settings.reserved_bytes ||
                  !zl_cache_has_room(pool, cold_pages);
     if (!ended && cold_pages && may_grow) to_warm = zl_mark_resident(pool, range.first, range.pages);
+    if (to_warm.pages) pool->warmers++;
     zl_unlock(pool);
     if (!ended && cold_pages && !may_grow) return ZL_COLD;
     *reserve = (zl_reserve_t){range.first + range.pages, ended ? 0 : reserve->pages_left - range.pages};
     if (!to_warm.pages) return ZL_OK;
-    status = zl_warm(pool, to_warm);
-    if (status == ZL_GAVE_UP || zl_lock(pool)) return zl_lock_failure;
+    status = zl_populate(pool, to_warm);
+    pool->warmers--;
+    zl_status_t locked = zl_lock(pool);
+    if (locked) return locked;
+    zl_set_resident(pool, to_warm, true); /* again, because a trim may have punched the pages meanwhile */
     if (!pool->header->settings.reserved_bytes) zl_punch_free(pool, to_warm); /* it was ended meanwhile */
     zl_unlock(pool);
     return status;

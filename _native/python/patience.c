@@ -9,11 +9,13 @@ static zl_status_t wait_a_while(zl_pool_t *pool, uint64_t waited_ns) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     zl_patience_t patience = zl_patience;
+    zl_status_t failure = zl_lock_failure;
     zl_patience.error = NULL; /* the timeout is not that of a signal handler's own calls */
     double waited = (double)waited_ns * 1e-9;
     PyObject *overdue = patience.error && waited >= patience.seconds ? patience.error : Py_None;
     PyObject *result = PyObject_CallFunction(zl_hooks.lock_wait, "idO", zl_lock_owner(pool), waited, overdue);
     zl_patience = patience;
+    zl_lock_failure = failure;
     if (!result) zl_keep_reason();
     Py_XDECREF(result);
     PyErr_Restore(type, value, traceback);
@@ -48,6 +50,8 @@ static PyObject *within(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static void stop_asking_python(void) { zl_waiter = NULL; }
+
 int zl_install_patience(PyObject *module) {
     static PyMethodDef functions[] = {
         {"checked", checked, METH_VARARGS, NULL},
@@ -55,5 +59,6 @@ int zl_install_patience(PyObject *module) {
         {0},
     };
     zl_waiter = wait_a_while;
+    Py_AtExit(stop_asking_python);
     return PyModule_AddFunctions(module, functions);
 }

@@ -83,8 +83,9 @@ bool zl_punch_dormant(zl_pool_t *pool, uint32_t word) {
         for (uint64_t bits = table.dormant->groups[word]; bits; bits &= bits - 1) {
             size_t group = word * 64 + zl_lowest_bit(bits);
             zl_punch(pool, table.records + group * ZL_GROUP_BYTES, ZL_GROUP_BYTES);
-            /* This process's counts of leases are all 0 there. A larger page would have others' counts too. */
-            if (which == ZL_BLOCK_TABLE && sysconf(_SC_PAGESIZE) == LEASE_BYTES)
+            /* This process's counts of leases are all 0 there, unless a thread has yet to finish a drop. A larger
+             * page would have other groups' counts too. */
+            if (which == ZL_BLOCK_TABLE && !pool->droppers && sysconf(_SC_PAGESIZE) == LEASE_BYTES)
                 madvise((char *)pool->leases + group * LEASE_BYTES, LEASE_BYTES, MADV_DONTNEED);
         }
     }

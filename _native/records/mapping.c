@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 enum { CHUNK_BYTES = 8 << 20, PLACE_ATTEMPTS = 8, FEW_CHUNKS = 32 };
-enum { UNMAPPED, MAPPED, IN_USE }; /* the states of a chunk. IN_USE lasts only while zl_unmap_unused() runs */
+enum { UNMAPPED, MAPPED, IN_USE }; /* the states of a chunk. IN_USE lasts only while unmap_unused() runs */
 
 static uint64_t chunk_count(const zl_pool_t *pool) { return zl_round_up(pool->file_bytes, CHUNK_BYTES) / CHUNK_BYTES; }
 static char *chunk_address(const zl_pool_t *pool, uint64_t chunk) { return (char *)pool->header + chunk * CHUNK_BYTES; }
@@ -196,11 +196,13 @@ void zl_unmap_file(zl_pool_t *pool) {
     free(pool->chunks);
 }
 
-void zl_unmap_unused(zl_pool_t *pool) {
-    if (pool->mapped_chunks < FEW_CHUNKS) return;
+static void unmap_unused(zl_pool_t *pool) {
     uint64_t first = offset_of(pool, pool->data) / CHUNK_BYTES + 1, last = chunk_count(pool) - 1;
+    if (pool->warmers) return;
     for (uint32_t block = 1, end = ZL_PEEK(pool->header->blocks_end); block < end; block++) {
-        if (!pool->leases[block] || !zl_size_bytes(pool, block) || pool->blocks[block].kind == ZL_DEVICE_DATA) continue;
+        uint32_t leases = pool->leases[block];
+        if (!leases || leases == ZL_DROPPING) continue;
+        if (!zl_size_bytes(pool, block) || pool->blocks[block].kind == ZL_DEVICE_DATA) continue;
         uint64_t start = offset_of(pool, zl_address(pool, block));
         for (uint64_t at = zl_max(start / CHUNK_BYTES, first); at * CHUNK_BYTES < start + zl_size_bytes(pool, block);)
             pool->chunks[at++] = IN_USE;
@@ -208,4 +210,14 @@ void zl_unmap_unused(zl_pool_t *pool) {
     pool->chunks[last] = IN_USE;
     unmap_chunks(pool, zl_min(first, last));
     pool->growths--; /* so that the slabs' records are mapped again */
+}
+
+void zl_unmap_unused_after_fork(zl_pool_t *pool) {
+    pool->warmers = 0;
+    if (pool->mapped_chunks >= FEW_CHUNKS) unmap_unused(pool);
+}
+
+bool zl_shrink_mapping(zl_pool_t *pool) {
+    unmap_unused(pool);
+    return zl_catch_up(pool);
 }

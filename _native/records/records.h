@@ -34,8 +34,9 @@ struct zl_pool {
     uint64_t file_bytes;
     uint8_t *chunks; /* which parts of the file are mapped: see mapping.c */
     uint64_t mapped_chunks;
-    uint32_t growths;      /* the header's, when this process last caught up */
-    bool lacked_addresses; /* the last table that could not grow was not full, but could not be mapped */
+    _Atomic uint32_t warmers; /* how many threads are warming free pages, which no lease keeps mapped */
+    uint32_t growths;         /* the header's, when this process last caught up */
+    bool lacked_addresses;    /* the last table that could not grow was not full, but could not be mapped */
     uint32_t space_pages, max_blocks, max_tickets;
     const zl_pool_t *original; /* only in a glimpse (inspect/census.c): the pool that it shows */
     uint32_t end_page; /* only in slab_heap.c's stand-in: how many of the heap's pages lie wholly within the slab */
@@ -165,16 +166,19 @@ bool zl_reach_block(zl_pool_t *pool, uint32_t block);
 bool zl_reach_records(zl_pool_t *pool, uint32_t blocks, uint32_t tickets, uint32_t pages); /* the first so many */
 bool zl_extend_pages(zl_pool_t *pool, uint32_t end); /* call before using the record of any page below `end` */
 bool zl_catch_up(zl_pool_t *pool);                   /* maps the records that other processes have added */
+/* Unmaps the data that has no lease here, also what the caller has just reached, and then catches up. */
+bool zl_shrink_mapping(zl_pool_t *pool);
+#define ZL_WITH_ROOM(pool, reach) ((reach) || (zl_shrink_mapping(pool) && (reach)))
 /* Punches the kernel's pages that lie wholly in the range, mapped here or not. False if it has punched none. */
 bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes);
 /* These need no lock. An aperture is a passing second mapping, of the bytes whose place is `address`. */
 bool zl_is_pool_file(const zl_pool_t *pool, int fd);
 void *zl_open_aperture(const zl_pool_t *pool, const void *address, uint64_t size_bytes);
 void zl_close_aperture(void *aperture, uint64_t size_bytes);
-/* For these, no other thread may use the pool. zl_unmap_unused() keeps the records, and the blocks that are leased. */
+/* For these, no other thread may use the pool. */
 bool zl_place_file(zl_pool_t *pool, const zl_geometry_t *geometry);
 void zl_unmap_file(zl_pool_t *pool);
-void zl_unmap_unused(zl_pool_t *pool);
+void zl_unmap_unused_after_fork(zl_pool_t *pool); /* as zl_shrink_mapping(), if much is mapped */
 
 /* dormant.c */
 void zl_wake_group(zl_pool_t *pool, zl_table_t table); /* its free list must be empty, and a group dormant */

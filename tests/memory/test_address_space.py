@@ -85,6 +85,24 @@ def test_what_does_not_fit_under_the_cap_is_refused_and_not_lost(fork):
     kept.clear()
 
 
+def test_capped_consumer_reads_a_backlog_that_is_larger_than_its_cap(fork):
+    keep(queue=mp.Queue())
+    with Peer(fork) as child:
+        child.call(cap, 100 * MIB)
+        for number in range(30):
+            kept["queue"].put(mp.empty(8 * MIB, dtype=torch.uint8).fill_(number))
+        assert [child.call(get_kept, "queue") for _ in range(30)] == [[number] for number in range(30)]
+    kept.clear()
+
+
+def test_empty_cache_unmaps_what_is_no_longer_used():
+    before, stays = mapped_bytes(), mp.empty(MIB).fill_(1)
+    mp.empty(100 * MIB)
+    mp.empty_cache()
+    assert mapped_bytes() < before + 32 * MIB
+    assert (values_in(stays), values_in(mp.empty(100 * MIB).fill_(2))) == ([1], [2])
+
+
 def close_the_pools_descriptors():
     mp.empty(1)
     for fd in os.listdir("/proc/self/fd"):
@@ -103,7 +121,7 @@ def test_process_gives_back_cached_pages_that_it_never_mapped(peer):
     mp.empty(64 * MIB)
     mapped = peer.call(mapped_bytes)
     peer.call(mp.empty_cache)
-    assert (mp.stats().resident_bytes, peer.call(mapped_bytes)) == (0, mapped)
+    assert (mp.stats().resident_bytes, peer.call(mapped_bytes) <= mapped) == (0, True)
 
 
 def file_bytes():

@@ -128,3 +128,16 @@ def test_an_owner_that_is_only_slow_does_not_fail_a_call_that_must_not_wait():
     waiting.between_sleeps(os.getpid(), 0.5, queue.Full)
     with pytest.raises(queue.Full, match=f"while process {os.getpid()} "):
         waiting.between_sleeps(os.getpid(), 1.5, queue.Full)
+
+
+def test_a_handlers_own_timeout_does_not_fail_the_call_that_it_interrupted():
+    channel = mp.Queue()
+
+    def put_and_end_the_owner():
+        native.bind(lock_wait=waiting.between_sleeps)
+        with pytest.raises(queue.Full):
+            channel.put(1, timeout=0.001)
+        owner.kill()
+
+    with stopped_owner() as owner, after_first_sleep(put_and_end_the_owner):
+        assert home().figures().members > 0

@@ -122,8 +122,49 @@ static void fork_without_the_lock(void) {
     expect_everything_back(pool);
 }
 
+static gate_t paused, resume;
+static _Thread_local bool pauses;
+
+static void pause_the_dropper(const char *step) {
+    if (!pauses || strcmp(step, "member has drops")) return;
+    pool->header->has_drops = 1; /* as any other drop would */
+    open_gate(paused);
+    wait_at_gate(resume);
+}
+
+static void *drop_slowly(void *block) {
+    pauses = true;
+    zl_release(pool, *(uint32_t *)block);
+    return NULL;
+}
+
+/* The block's record goes dormant while a thread is still dropping it. Its next user must wait for that thread. */
+static void slow_drop(void) {
+    static uint32_t blocks[3000];
+    uint32_t *slow = &blocks[1500];
+    pthread_t thread;
+    pool = new_pool(14);
+    paused = new_gate(), resume = new_gate();
+    for (size_t i = 0; i < COUNT(blocks); i++) EXPECT_OK(zl_alloc(pool, 64, ZL_DATA, true, &blocks[i]));
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        if (&blocks[i] != slow) zl_release(pool, blocks[i]);
+    on_step = pause_the_dropper;
+    EXPECT_OK(zl_lock(pool));
+    EXPECT(!pthread_create(&thread, NULL, drop_slowly, slow));
+    wait_at_gate(paused);
+    zl_unlock(pool);
+    zl_empty_cache(pool);
+    EXPECT(zl_is_dormant(pool, ZL_BLOCK_TABLE, *slow));
+    EXPECT_EQUAL(pool->leases[*slow], ZL_DROPPING);
+    open_gate(resume);
+    pthread_join(thread, NULL);
+    expect_everything_back(pool);
+}
+
 int main(int argc, char **argv) {
-    static const test_case_t cases[] = {
-        {"never-waits", never_waits}, {"gives-up", gives_up}, {"fork", fork_without_the_lock}};
+    static const test_case_t cases[] = {{"never-waits", never_waits},
+                                        {"gives-up", gives_up},
+                                        {"fork", fork_without_the_lock},
+                                        {"slow-drop", slow_drop}};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -13,3 +13,7 @@ def test_a_call_that_gives_up_changes_nothing(program):
 
 def test_a_child_that_was_forked_without_the_lock_keeps_what_it_inherited(program):
     run(program("busy_lock"), "fork")
+
+
+def test_giving_back_records_spares_a_drop_that_is_under_way(program):
+    run(program("busy_lock"), "slow-drop")

@@ -333,7 +333,7 @@ def test_a_class_that_the_reader_lacks_is_named(name, peer, monkeypatch):
 
 
 def attach_with_little_address_space(name):
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 16 * MIB, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 100 * MIB, resource.RLIM_INFINITY))
     with pytest.raises(OSError, match=r"cannot map 64 MiB .* ulimit -v.*writable=True"):
         mp.attach(name)
     return mp.attach(name, writable=True)[-1].item()

@@ -10,7 +10,9 @@ from .._base.log import logger
 from . import family, machine
 
 _LOG_AFTER_SECONDS = 10
-# An owner that is merely waiting for a core must not make put_nowait() or get_nowait() fail.
+# A call waits this long whatever its timeout, so that it does not fail for an owner that a profiler has paused for a
+# moment, or that is waiting for a core.
+_LEAST_WAIT_IF_STOPPED_SECONDS = 0.04
 _LEAST_WAIT_SECONDS = 1
 
 _logged_at = -float(_LOG_AFTER_SECONDS)
@@ -30,7 +32,7 @@ def between_sleeps(owner_thread_id: int, waited: float, overdue_error: type[Exce
     `overdue_error` is given once the caller's timeout has passed.
     """
     global _logged_at
-    if overdue_error is not None:
+    if overdue_error is not None and waited >= _LEAST_WAIT_IF_STOPPED_SECONDS:
         owner, stopped = _describe(owner_thread_id)
         if stopped or waited >= _LEAST_WAIT_SECONDS:
             raise overdue_error(f"the time ran out while {owner} had the pool's lock. Let it continue, or kill it.")

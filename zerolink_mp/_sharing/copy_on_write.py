@@ -35,7 +35,7 @@ def _map(pool: MemoryPool, start: int, end: int) -> Any:
         raise OSError(
             number,
             f"cannot map {format_size(end - start)} of published tensors copy-on-write: {os.strerror(number)}. Check "
-            "ulimit -v, ulimit -d and vm.overcommit_memory, or attach with writable=True, which maps nothing more.",
+            "ulimit -v, ulimit -d and vm.overcommit_memory, or attach with writable=True, which maps them only once.",
         )
     return ffi.gc(mapping, lib.zl_unmap_private)
 
