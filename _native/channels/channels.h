@@ -15,7 +15,9 @@
 typedef struct zl_port { /* one process's end of a queue */
     zl_pool_t *pool;
     uint32_t queue;
-    int bell;                           /* after zl_queue_watch(), this eventfd is readable while there are messages */
+    /* The read end and the write end of a nonblocking pipe, which after zl_queue_watch() has a byte in it while there
+     * are messages. `ringer` is -1 in a process that has given up the right to put. */
+    int bell, ringer;
     _Atomic uint32_t rests, rests_left; /* how many waits go straight to sleep since spinning last failed */
     _Atomic bool has_core;              /* the last yield found nobody else waiting to run */
     const void *_Atomic trail[8];       /* the cache lines that the last get touched */

@@ -2,10 +2,12 @@
  * whole or not at all. Waiters hold no lock. */
 #include "channels/channels.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <sys/eventfd.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 
 enum {
@@ -41,15 +43,25 @@ static void announce(zl_queue_t *queue, zl_event_t event) {
         atomic_compare_exchange_strong(word, &next, (uint32_t)next);
 }
 
-/* Makes the eventfd readable exactly if there are messages. Call under the lock and after the commit. A death just
- * before this leaves it wrong until the next put or get. */
-static void set_bell(const zl_port_t *port, const zl_queue_t *queue) {
-    eventfd_t rings;
-    if (!queue->watched) return;
-    if (queue->length)
-        eventfd_write(port->bell, 1);
-    else
-        eventfd_read(port->bell, &rings);
+/* A process with no write end still has to ring when it puts a message back, so it opens one for the moment. */
+static bool ring(const zl_port_t *port) {
+    if (port->ringer >= 0) return write(port->ringer, "", 1) == 1;
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", port->bell);
+    int ringer = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+    if (ringer < 0) return false;
+    bool rung = write(ringer, "", 1) == 1;
+    close(ringer);
+    return rung;
+}
+
+/* Leaves a byte in the pipe exactly if there are messages, and returns whether it changed that. Call under the lock and
+ * after the commit. A death just before this leaves it wrong until the next put or get. */
+static bool set_bell(const zl_port_t *port, const zl_queue_t *queue) {
+    int bytes;
+    if (!queue->watched) return false;
+    if (!queue->length) return read(port->bell, &bytes, 1) == 1;
+    return !ioctl(port->bell, FIONREAD, &bytes) && !bytes && ring(port);
 }
 
 static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {

@@ -240,18 +240,19 @@ static PyObject *watch(channel_t *channel, PyObject *Py_UNUSED(none)) {
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     zl_lease_t *lease;
-    int bell;
-    if (!PyArg_ParseTuple(args, "O!i", zl_lease_type, &lease, &bell)) return NULL;
+    int bell, ringer;
+    if (!PyArg_ParseTuple(args, "O!ii", zl_lease_type, &lease, &bell, &ringer)) return NULL;
     channel_t *channel = PyObject_New(channel_t, type);
     if (!channel) return NULL;
     channel->lease = (zl_lease_t *)Py_NewRef((PyObject *)lease);
-    channel->port = (zl_port_t){.pool = lease->pool, .queue = lease->block, .bell = bell};
+    channel->port = (zl_port_t){.pool = lease->pool, .queue = lease->block, .bell = bell, .ringer = ringer};
     return (PyObject *)channel;
 }
 
 static void channel_dealloc(channel_t *channel) {
     PyTypeObject *type = Py_TYPE((PyObject *)channel);
     close(channel->port.bell);
+    close(channel->port.ringer);
     Py_DECREF(channel->lease);
     PyObject_Free(channel);
     Py_DECREF(type);
@@ -268,6 +269,7 @@ int zl_install_channels(PyObject *module) {
     static PyMemberDef members[] = {
         {"lease", T_OBJECT, offsetof(channel_t, lease), READONLY, NULL},
         {"bell", T_INT, offsetof(channel_t, port.bell), READONLY, NULL},
+        {"ringer", T_INT, offsetof(channel_t, port.ringer), READONLY, NULL},
         {0},
     };
     static PyMethodDef methods[] = {

@@ -81,10 +81,10 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: Any = None) -> None:
         self._maxsize = min(operator.index(maxsize), _UNBOUNDED) if maxsize > 0 else _UNBOUNDED
         lease = native.new_queue(self._maxsize if maxsize > 0 else None)
-        self._open(lease, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self._open(lease, *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
 
-    def _open(self, lease: native.Lease, bell: int) -> None:
-        self._channel = native.Channel(lease, bell)
+    def _open(self, lease: native.Lease, bell: int, ringer: int) -> None:
+        self._channel = native.Channel(lease, bell, ringer)
         self._reader, self._writer = _End(self._channel), _End(self._channel)
         self._after_fork()
         util.register_after_fork(self, Queue._after_fork)
@@ -95,13 +95,15 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
-        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), reduction.DupFd(self._channel.bell)
+        pipe = [reduction.DupFd(end) for end in (self._channel.bell, self._channel.ringer)]
+        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), pipe
 
     def __setstate__(self, state: Any) -> None:
         self._maxsize, lease, inherited = state
-        bell = inherited.detach()
-        os.set_inheritable(bell, False)
-        self._open(lease, bell)
+        pipe = [end.detach() for end in inherited]
+        for end in pipe:
+            os.set_inheritable(end, False)
+        self._open(lease, *pipe)
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if self._closed:
