@@ -2,16 +2,25 @@
  * A message is a pickle, or for a plain tensor just its handle and view. */
 #include "python/glue.h"
 
+#include <poll.h>
 #include <structmember.h>
 
-enum { PICKLE_PROTO = 0x80 };
+enum { PICKLE_PROTO = 0x80, MOST_RETURNS = 16 };
+static const double RECHECK_SECONDS = 0.05; /* a sender may be killed before it rings the bell */
+
+/* From Channel.bind(). */
+static PyObject *handler_caused, *wait_for_descriptors, *select_names, *select_name;
 
 typedef struct channel {
     PyObject_HEAD
     zl_lease_t *lease;
     zl_port_t port;
+    char reader_closed;
+    unsigned returns;  /* how often this process has put one message back */
+    uint64_t returned; /* the generation of that message's block */
 } channel_t;
 
+typedef enum outcome { RAISED, TIMED_OUT, SUCCEEDED, END_OF_FILE } outcome_t;
 typedef zl_status_t attempt_t(channel_t *channel, void *argument);
 
 static void end_wait(PyObject **end) {
@@ -27,35 +36,83 @@ static zl_status_t attempt_within(double seconds, zl_event_t event, attempt_t *a
     return status;
 }
 
-/* Returns 1 once `attempt` has succeeded, 0 when the time is up, and -1 with an exception. */
-static int keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, attempt_t *attempt, void *argument) {
+static PyObject *refuse_closed(void) { return PyErr_Format(PyExc_OSError, "handle is closed"); }
+
+/* The kernel counts the write ends, so this is right however their processes began and ended. */
+static bool has_no_writer(const channel_t *channel) {
+    struct pollfd bell = {.fd = channel->port.bell};
+    return channel->port.ringer < 0 && poll(&bell, 1, 0) > 0 && bell.revents & POLLHUP;
+}
+
+/* Libraries of green threads, such as gevent, replace select.select(), and may do so at any time. */
+static bool has_green_threads(void) {
+    PyObject *select = PyDict_GetItem(select_names, select_name);
+    return select && !PyCFunction_Check(select);
+}
+
+/* Waits by the call that the standard queue uses, so that other green threads run whenever they would there. */
+static bool give_turns(channel_t *channel, double seconds) {
+    PyObject *ready = PyObject_CallFunction(wait_for_descriptors, "[i]d", channel->port.bell, seconds);
+    Py_XDECREF(ready);
+    return ready;
+}
+
+static zl_status_t has_message(channel_t *channel, void *Py_UNUSED(nothing)) {
+    return zl_queue_length(&channel->port) ? ZL_OK : ZL_AGAIN;
+}
+
+static zl_status_t try_watch(channel_t *channel, void *Py_UNUSED(nothing)) { return zl_queue_watch(&channel->port); }
+
+static bool sleep_on_bell(channel_t *channel, double seconds) {
+    zl_status_t status = attempt_within(seconds, ZL_READABLE, try_watch, channel, NULL);
+    if (status) return zl_raise(status, channel->port.pool);
+    return give_turns(channel, seconds < RECHECK_SECONDS ? seconds : RECHECK_SECONDS);
+}
+
+/* `selects` is true for the calls in which the standard queue selects on its pipe: poll(), and get() with a timeout.
+ * Only they let green threads run. The others must not, for a forked worker has copies of its parent's green threads,
+ * which under the standard queue stay frozen while it waits for work. */
+static outcome_t keep_trying(channel_t *channel, zl_event_t event, PyObject *timeout, bool selects, attempt_t *attempt,
+                             void *argument) {
     double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
-    if (seconds == -1 && PyErr_Occurred()) return -1;
+    if (seconds == -1 && PyErr_Occurred()) return RAISED;
+    /* Even with a message ready, or a loop over a busy queue would starve the other green threads. */
+    bool green = selects && has_green_threads();
+    if (green && !give_turns(channel, 0)) return RAISED;
     double left_seconds = seconds;
+    bool no_writer = false;
     PyObject *waiting __attribute__((cleanup(end_wait))) = NULL; /* one phase, however many sleeps */
     for (uint64_t deadline_ns = 0;;) {
         uint32_t epoch = zl_queue_epoch(&channel->port, event);
         /* Skip a first try that looks hopeless, because it would take the lock from the very process that we wait for.
          * After a wait, always try. */
-        bool in_vain = !deadline_ns && seconds > 1e-6 && !zl_queue_looks_ready(&channel->port, event);
+        bool in_vain = !deadline_ns && !no_writer && seconds > 1e-6 && !zl_queue_looks_ready(&channel->port, event);
         zl_status_t status = in_vain ? ZL_AGAIN : attempt_within(left_seconds, event, attempt, channel, argument);
-        if (status == ZL_OK) return 1;
+        if (status == ZL_OK) return SUCCEEDED;
         if (status != ZL_AGAIN) {
             if (!PyErr_Occurred()) zl_raise(status, channel->port.pool);
-            return -1;
+            return RAISED;
         }
+        if (no_writer) return END_OF_FILE;
+        /* The last writer may have put a message between our try and its end, so try once more. */
+        if (event == ZL_READABLE && (no_writer = has_no_writer(channel))) continue;
         uint64_t now_ns = zl_now_ns();
         if (!deadline_ns)
             deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
-        if (now_ns >= deadline_ns) return 0;
-        if (PyErr_CheckSignals()) return -1;
+        if (now_ns >= deadline_ns) return TIMED_OUT;
+        if (PyErr_CheckSignals()) return RAISED;
         if (!waiting) waiting = ZL_TRACE_BEGIN("wait");
-        if (zl_hooks.tracer && Py_MakePendingCalls()) return -1; /* an error that the tracer has put off */
-        Py_BEGIN_ALLOW_THREADS
-        zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
-        Py_END_ALLOW_THREADS
+        if (zl_hooks.tracer && Py_MakePendingCalls()) return RAISED; /* an error that the tracer has put off */
+        /* A put wakes only one of those who sleep on the queue itself, so that must be one who takes the message. */
+        if (green || attempt == has_message) {
+            if (!sleep_on_bell(channel, (double)(deadline_ns - now_ns) * 1e-9)) return RAISED;
+        } else {
+            Py_BEGIN_ALLOW_THREADS
+            zl_queue_wait(&channel->port, event, epoch, deadline_ns - now_ns);
+            Py_END_ALLOW_THREADS
+        }
         if (seconds <= 1e9) left_seconds = ((double)deadline_ns - (double)zl_now_ns()) * 1e-9;
-        if (PyErr_CheckSignals()) return -1;
+        if (PyErr_CheckSignals()) return RAISED;
     }
 }
 
@@ -92,10 +149,10 @@ static zl_status_t try_put(channel_t *channel, void *argument) {
 
 /* Puts the mail, or ends its leases if that fails. If it is not `written`, an exception is set already. */
 static PyObject *deliver(channel_t *channel, zl_mail_t *mail, bool written, PyObject *timeout) {
-    int delivered = written ? keep_trying(channel, ZL_WRITABLE, timeout, try_put, mail) : -1;
-    if (delivered > 0) return Py_NewRef(Py_True);
+    outcome_t outcome = written ? keep_trying(channel, ZL_WRITABLE, timeout, false, try_put, mail) : RAISED;
+    if (outcome == SUCCEEDED) return Py_NewRef(Py_True);
     zl_drop_mail(channel->port.pool, mail);
-    if (!delivered) PyErr_SetNone(zl_hooks.full_error);
+    if (outcome == TIMED_OUT) PyErr_SetNone(zl_hooks.full_error);
     return NULL;
 }
 
@@ -107,6 +164,7 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     /* Too large for a small thread's stack, so one is kept. It is taken while in use, since put() can be re-entered. */
     static zl_plain_t *spare;
     if (!zl_expect_arguments(count, 2)) return NULL;
+    if (channel->port.ringer < 0) return refuse_closed();
     double seconds = args[1] == Py_None ? INFINITY : PyFloat_AsDouble(args[1]);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
     zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
@@ -157,6 +215,7 @@ static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
 
 static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
     if (!zl_expect_arguments(count, 3) || (count = PyList_Size(args[1])) < 0) return NULL;
+    if (channel->port.ringer < 0) return refuse_closed();
     zl_pool_t *pool = channel->port.pool;
     zl_mail_t mail;
     start_mail(&mail, PyMem_Calloc((size_t)count, sizeof *mail.blocks));
@@ -182,24 +241,76 @@ static PyObject *open_message(zl_pool_t *pool, uint32_t message) {
     return item;
 }
 
+/* Whether the present exception came from a signal handler. If another handler raises while we look, its exception
+ * takes the place of the first. */
+static bool was_interrupted(void) {
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return true;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    int caused = zl_take_truth(ZL_CALL(handler_caused, error));
+    if (caused >= 0) {
+        PyErr_Restore(type, error, traceback);
+        return caused;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return true;
+}
+
+static bool handler_raises_now(void) { return PyErr_CheckSignals() || (zl_hooks.tracer && Py_MakePendingCalls()); }
+
+static uint64_t generation_of(const channel_t *channel, uint32_t message) {
+    return channel->port.pool->blocks[message].generation;
+}
+
+/* An item whose unpickling always outlasts the program's alarm would otherwise block the queue for good. */
+static bool may_put_back(const channel_t *channel, uint32_t message) {
+    return channel->returns < MOST_RETURNS || channel->returned != generation_of(channel, message);
+}
+
+static void put_back(channel_t *channel, uint32_t message) {
+    uint64_t generation = generation_of(channel, message);
+    channel->returns = channel->returned == generation ? channel->returns + 1 : 1;
+    channel->returned = generation;
+    zl_queue_unget(&channel->port, message);
+}
+
 /* A message that cannot be unpickled is used up, as in the standard queue. But it goes back to the front of the queue
- * if Ctrl-C interrupts the unpickling, or if a signal handler raises before we return, since the caller would never see
- * the item. */
+ * if a signal handler raises before we return, since the caller would never see the item.
+ *
+ * This is `channel[timeout]` and not a method, because Python runs handlers after each call of a C function, when the
+ * item would be lost. It runs none after a subscript, nor when one Python function returns to another. */
 static PyObject *get(channel_t *channel, PyObject *timeout) {
+    if (channel->reader_closed) return refuse_closed();
     uint32_t blocks[ZL_MAIL_BLOCKS];
     zl_mail_t mail;
     start_mail(&mail, blocks);
-    int got = keep_trying(channel, ZL_READABLE, timeout, try_get, &mail);
-    if (!got) PyErr_SetNone(zl_hooks.empty_error);
-    if (got <= 0) return NULL;
+    outcome_t outcome = keep_trying(channel, ZL_READABLE, timeout, timeout != Py_None, try_get, &mail);
+    if (outcome != SUCCEEDED) {
+        if (outcome != RAISED) PyErr_SetNone(outcome == TIMED_OUT ? zl_hooks.empty_error : PyExc_EOFError);
+        return NULL;
+    }
     PyObject *item;
     ZL_TRACED("rebuild", item = open_message(channel->port.pool, mail.message));
-    if (item ? PyErr_CheckSignals() : PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-        zl_queue_unget(&channel->port, mail.message);
+    if (may_put_back(channel, mail.message) && (item ? handler_raises_now() : was_interrupted())) {
+        put_back(channel, mail.message);
         Py_CLEAR(item);
     }
     zl_drop_mail(channel->port.pool, &mail);
     return item;
+}
+
+/* As on a pipe, end of file counts as something to read. */
+static PyObject *poll_for_message(channel_t *channel, PyObject *timeout) {
+    if (channel->reader_closed) return refuse_closed();
+    outcome_t outcome = keep_trying(channel, ZL_READABLE, timeout, true, has_message, NULL);
+    if (outcome != RAISED) return PyBool_FromLong(outcome != TIMED_OUT);
+    if (!PyErr_ExceptionMatches(zl_hooks.empty_error) || was_interrupted()) return NULL;
+    PyErr_Clear(); /* the time ran out in the wait for the pool's lock */
+    Py_RETURN_FALSE;
 }
 
 /* The count of unfinished tasks may have come down to 0 and risen again while we slept, which also ends a join. */
@@ -211,7 +322,8 @@ static zl_status_t has_finished(channel_t *channel, void *finishes_before) {
 
 static PyObject *join(channel_t *channel, PyObject *Py_UNUSED(none)) {
     uint32_t finishes = zl_queue_finishes(&channel->port);
-    return keep_trying(channel, ZL_FINISHED, Py_None, has_finished, &finishes) < 0 ? NULL : Py_NewRef(Py_None);
+    outcome_t outcome = keep_trying(channel, ZL_FINISHED, Py_None, false, has_finished, &finishes);
+    return outcome == RAISED ? NULL : Py_NewRef(Py_None);
 }
 
 static zl_status_t has_room(channel_t *channel, void *Py_UNUSED(nothing)) {
@@ -219,9 +331,9 @@ static zl_status_t has_room(channel_t *channel, void *Py_UNUSED(nothing)) {
 }
 
 static PyObject *wait_for_room(channel_t *channel, PyObject *timeout) {
-    int room = keep_trying(channel, ZL_WRITABLE, timeout, has_room, NULL);
-    if (!room) PyErr_SetNone(zl_hooks.full_error);
-    return room > 0 ? Py_NewRef(Py_None) : NULL;
+    outcome_t outcome = keep_trying(channel, ZL_WRITABLE, timeout, false, has_room, NULL);
+    if (outcome == TIMED_OUT) PyErr_SetNone(zl_hooks.full_error);
+    return outcome == SUCCEEDED ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
@@ -238,11 +350,43 @@ static PyObject *watch(channel_t *channel, PyObject *Py_UNUSED(none)) {
     return status ? zl_raise(status, channel->port.pool) : Py_NewRef(Py_None);
 }
 
+static void drop_ringer(channel_t *channel) {
+    if (channel->port.ringer >= 0) close(channel->port.ringer);
+    channel->port.ringer = -1;
+}
+
+static PyObject *close_writer(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    drop_ringer(channel);
+    Py_RETURN_NONE;
+}
+
+static void end_keeper(PyObject *keeper) {
+    channel_t *channel = PyCapsule_GetPointer(keeper, NULL);
+    drop_ringer(channel);
+    Py_DECREF(channel);
+}
+
+static PyObject *writer_keeper(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    PyObject *keeper = PyCapsule_New(channel, NULL, end_keeper);
+    if (keeper) Py_INCREF((PyObject *)channel);
+    return keeper;
+}
+
+static PyObject *bind_functions(PyObject *Py_UNUSED(nothing), PyObject *args) {
+    PyObject *caused, *wait, *names;
+    if (!PyArg_ParseTuple(args, "OOO!", &caused, &wait, &PyDict_Type, &names)) return NULL;
+    if (!select_name && !(select_name = PyUnicode_InternFromString("select"))) return NULL;
+    handler_caused = Py_NewRef(caused);
+    wait_for_descriptors = Py_NewRef(wait);
+    select_names = Py_NewRef(names);
+    Py_RETURN_NONE;
+}
+
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     zl_lease_t *lease;
     int bell, ringer;
     if (!PyArg_ParseTuple(args, "O!ii", zl_lease_type, &lease, &bell, &ringer)) return NULL;
-    channel_t *channel = PyObject_New(channel_t, type);
+    channel_t *channel = (channel_t *)PyType_GenericAlloc(type, 0);
     if (!channel) return NULL;
     channel->lease = (zl_lease_t *)Py_NewRef((PyObject *)lease);
     channel->port = (zl_port_t){.pool = lease->pool, .queue = lease->block, .bell = bell, .ringer = ringer};
@@ -251,8 +395,8 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 
 static void channel_dealloc(channel_t *channel) {
     PyTypeObject *type = Py_TYPE((PyObject *)channel);
+    drop_ringer(channel);
     close(channel->port.bell);
-    close(channel->port.ringer);
     Py_DECREF(channel->lease);
     PyObject_Free(channel);
     Py_DECREF(type);
@@ -270,25 +414,26 @@ int zl_install_channels(PyObject *module) {
         {"lease", T_OBJECT, offsetof(channel_t, lease), READONLY, NULL},
         {"bell", T_INT, offsetof(channel_t, port.bell), READONLY, NULL},
         {"ringer", T_INT, offsetof(channel_t, port.ringer), READONLY, NULL},
+        {"reader_closed", T_BOOL, offsetof(channel_t, reader_closed), 0, NULL},
         {0},
     };
     static PyMethodDef methods[] = {
         {"put_if_plain", ZL_FAST(put_if_plain)},
         {"put_pickle", ZL_FAST(put_pickle)},
         {"wait_for_room", (PyCFunction)wait_for_room, METH_O, NULL},
-        {"get", (PyCFunction)get, METH_O, NULL},
+        {"poll", (PyCFunction)poll_for_message, METH_O, NULL},
         {"join", (PyCFunction)join, METH_NOARGS, NULL},
         {"task_done", (PyCFunction)task_done, METH_NOARGS, NULL},
         {"length", (PyCFunction)length, METH_NOARGS, NULL},
         {"watch", (PyCFunction)watch, METH_NOARGS, NULL},
+        {"close_writer", (PyCFunction)close_writer, METH_NOARGS, NULL},
+        {"writer_keeper", (PyCFunction)writer_keeper, METH_NOARGS, NULL},
+        {"bind", bind_functions, METH_VARARGS | METH_STATIC, NULL},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, channel_new},
-        {Py_tp_dealloc, channel_dealloc},
-        {Py_tp_members, members},
-        {Py_tp_methods, methods},
-        {0},
+        {Py_tp_new, channel_new}, {Py_tp_dealloc, channel_dealloc}, {Py_tp_members, members},
+        {Py_tp_methods, methods}, {Py_mp_subscript, get},           {0},
     };
     static PyType_Spec spec = {"zerolink_mp._native.Channel", sizeof(channel_t), 0, Py_TPFLAGS_DEFAULT, slots};
     static PyMethodDef functions[] = {{"new_queue", new_queue, METH_O, NULL}, {0}};

@@ -156,3 +156,25 @@ def test_subclass_may_use_a_name_that_the_standard_queue_does_not():
 
     (queue := Tagging())._send({1})
     assert queue.get() == ("tag", {1})
+
+
+@pytest.mark.parametrize("item", [1, {1}], ids=["plain", "pickled"])
+def test_put_without_a_write_end_raises_and_sends_nothing(item):
+    queue = mp.JoinableQueue()
+    queue._writer.close()
+    with pytest.raises(OSError, match="closed"):
+        queue.put(item)
+    assert queue.qsize() == 0
+    queue.join()
+
+
+def report_ends(queue, pipe):
+    pipe.send((queue._reader.closed, queue._writer.closed))
+
+
+@pytest.mark.parametrize("end", ["_reader", "_writer"])
+def test_child_inherits_a_closed_end_as_closed(quick_ctx, end):
+    queue, (here, there) = quick_ctx.Queue(), quick_ctx.Pipe()
+    getattr(queue, end).close()
+    finish(start(quick_ctx, report_ends, queue, there))
+    assert here.recv() == (end == "_reader", end == "_writer")

@@ -27,13 +27,13 @@ def drain(queue):
             yield queue.get_nowait()
 
 
-def pass_messages_under_interrupts(interrupts):
+def pass_messages_under_interrupts(interrupts, error):
     """Returns how many interrupts fell in each call, and the bytes that are still leased at the end."""
     rng, queue, armed, caught = random.Random(1), mp.Queue(4), False, collections.Counter()
 
     def interrupt(*_):
         if armed:
-            raise KeyboardInterrupt
+            raise error
 
     signal.signal(signal.SIGALRM, interrupt)
     # Python reports and drops an exception that is raised inside a finaliser.
@@ -47,10 +47,9 @@ def pass_messages_under_interrupts(interrupts):
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-4))
             queue.put_nowait(message)
             call = "get"
-            # Python may run a handler between any call's return and the assignment of its result. Here C stores it.
-            got.extend(map(queue._channel.get, [0]))
+            got = [queue.get_nowait()]
             armed = False
-        except KeyboardInterrupt:
+        except error:
             armed = False
             caught[call] += 1
         arrived = [(label, *map(values_in, tensors)) for label, *tensors in [*got, *drain(queue)]]
@@ -61,8 +60,9 @@ def pass_messages_under_interrupts(interrupts):
     return caught, mp.stats().live_bytes
 
 
-def test_ctrl_c_anywhere_in_put_or_get_loses_doubles_damages_and_leaks_nothing(peer):
-    caught, live_bytes = peer.call(pass_messages_under_interrupts, 1500)
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_signal_anywhere_in_put_or_get_loses_doubles_damages_and_leaks_nothing(peer, error):
+    caught, live_bytes = peer.call(pass_messages_under_interrupts, 1500, error)
     assert (sorted(caught), live_bytes) == (["get", "put"], 0)
 
 

@@ -9,52 +9,31 @@ import pickle
 import queue
 import select
 import time
-from multiprocessing import context, reduction, util
+from multiprocessing import connection, context, reduction, util
 from types import GenericAlias
 from typing import Any, cast
 
 from .._base.extension import lib, native
 from .._codec import Block, Message, Scope, encode_in_parts, routes, standard
 from .._memory.pool import MemoryPool
+from . import handlers
+from .ends import Reader, Writer
 
 _NOT_ASKED: Any = object()
 _UNBOUNDED = 2**31 - 1  # what the standard queue reports
 
 
-class _End:
-    """Stands where the standard queue has the ends of a pipe, as far as programs use them."""
-
-    def __init__(self, channel: native.Channel) -> None:
-        self._channel = channel
-        self.closed = False
-
-    def fileno(self) -> int:
-        """A descriptor that is readable while the queue has messages."""
-        self._channel.watch()
-        return self._channel.bell
-
-    def poll(self, timeout: float | None = 0.0) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not self._channel.length():
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            bell = select.poll()
-            bell.register(self.fileno(), select.POLLIN)
-            bell.poll(1000 * min(left, 0.05))
-        return True
-
-    def recv(self) -> Any:
-        return self._channel.get(None)
-
-    def close(self) -> None:
-        self.closed = True
-
-
 class _Remains:
     """What is left of a closed queue that no other process has."""
 
+    ringer = -1
+    reader_closed = True
+
     def __init__(self, unread: int) -> None:
         self.length = lambda: unread
+
+    def __getitem__(self, timeout: float | None) -> Any:
+        raise OSError("handle is closed")
 
     def __getattr__(self, name: str) -> Any:
         raise OSError("handle is closed")
@@ -65,8 +44,9 @@ def _send(channel: native.Channel, obj: Any, timeout: float | None, route: route
     message.substitute = None if route is None else route.substitute_in(obj)
     try:
         channel.put_pickle(encode_in_parts(obj, message), message.leases, timeout)
-    except Exception:  # not Ctrl-C, which may come when the message is already in the queue
-        message.discard()
+    except Exception as error:
+        if not handlers.raised(error):  # a signal may come when the message is already in the queue
+            message.discard()
         raise
     finally:
         message.leases.clear()  # a traceback would keep them
@@ -83,9 +63,9 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         lease = native.new_queue(self._maxsize if maxsize > 0 else None)
         self._open(lease, *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
 
-    def _open(self, lease: native.Lease, bell: int, ringer: int) -> None:
+    def _open(self, lease: native.Lease, bell: int, ringer: int = -1) -> None:
         self._channel = native.Channel(lease, bell, ringer)
-        self._reader, self._writer = _End(self._channel), _End(self._channel)
+        self._reader, self._writer = Reader(self._channel), Writer(self._channel)
         self._after_fork()
         util.register_after_fork(self, Queue._after_fork)
 
@@ -95,15 +75,16 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
-        pipe = [reduction.DupFd(end) for end in (self._channel.bell, self._channel.ringer)]
-        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), pipe
+        pipe = [reduction.DupFd(end) for end in (self._channel.bell, self._channel.ringer) if end >= 0]
+        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), pipe, self._reader.closed
 
     def __setstate__(self, state: Any) -> None:
-        self._maxsize, lease, inherited = state
+        self._maxsize, lease, inherited, reader_closed = state
         pipe = [end.detach() for end in inherited]
         for end in pipe:
             os.set_inheritable(end, False)
         self._open(lease, *pipe)
+        self._channel.reader_closed = reader_closed
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if self._closed:
@@ -125,32 +106,40 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
                 _send(self._channel, obj, None, self._route)
             else:  # pickling may have to wait for the pool's lock
                 native.within(timeout, queue.Full, lambda: _send(self._channel, obj, timeout, self._route))
-        except Exception:
-            if self._route is None:
+        except Exception as error:
+            if self._route is None or handlers.raised(error):
                 raise
             _send(self._channel, self._route.report_of_failure(obj), timeout, None)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        return self._channel.get(timeout if block else 0)
+        return self._channel[timeout if block else 0]
 
     def qsize(self) -> int:
         return self._channel.length()
 
     def empty(self) -> bool:
-        return not self._channel.length()
+        """False at end of file, as for the standard queue, so that a loop which asks first gets to see EOFError."""
+        return not (self._channel.length() if self._closed else self._channel.poll(0))
 
     def full(self) -> bool:
         return self._channel.length() >= self._maxsize
 
-    def close(self) -> None:
+    def _mark_closed(self) -> None:
+        # The standard queue's ends are closed by its feeder thread, which a process has only after a put().
+        if not self._closed and self._route is not _NOT_ASKED:
+            self._channel.close_writer()
         self._closed = True
+
+    def close(self) -> None:
+        self._mark_closed()
         if isinstance(self._channel, native.Channel) and (unread := self._channel.length()):
             lease = self._channel.lease
             if not MemoryPool(lease.pool).is_shared(lease.block):
                 # No other process has the queue, so let its messages go. A thread inside get() keeps its own reference.
                 self._channel = self._reader._channel = self._writer._channel = cast("native.Channel", _Remains(unread))
+                self._writer._keeper = None
 
     def join_thread(self) -> None:
         assert self._closed, f"Queue {self!r} not closed"
@@ -162,7 +151,7 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignore[type-arg]
     def close(self) -> None:
         """Keeps the queue, because `join` and `task_done` still work."""
-        self._closed = True
+        self._mark_closed()
 
     def task_done(self) -> None:
         self._channel.task_done()
@@ -204,3 +193,4 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
 
 def install() -> None:
     native.bind(loads=pickle.loads, empty_error=queue.Empty, full_error=queue.Full)
+    native.Channel.bind(handlers.caused, connection.wait, vars(select))
