@@ -215,7 +215,7 @@ typedef struct zl_queue {
     uint64_t capacity, length;
     uint64_t unfinished; /* puts that no task_done() has answered */
     uint64_t puts;       /* for reports only, so not journalled */
-    uint32_t watched;    /* whether somebody selects on the queue's eventfd */
+    uint32_t watched;    /* whether somebody selects on the queue's bell */
     uint32_t finishes;   /* how often `unfinished` has come down to 0 */
     /* The low half, the epoch, counts the event and is a futex. The high half counts those who sleep on it, and may be
      * too high after a death. Both change without the lock. */

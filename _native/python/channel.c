@@ -16,8 +16,10 @@ typedef struct channel {
     zl_lease_t *lease;
     zl_port_t port;
     char reader_closed;
-    unsigned returns;  /* how often this process has put one message back */
-    uint64_t returned; /* the generation of that message's block */
+    unsigned returns;    /* how often this process has put one message back */
+    uint64_t returned;   /* the generation of that message's block */
+    uint32_t unreturned; /* a leased message that could not be put back, which the next get() here delivers */
+    pid_t unreturned_in; /* a forked child must not deliver it too */
 } channel_t;
 
 typedef enum outcome { RAISED, TIMED_OUT, SUCCEEDED, END_OF_FILE } outcome_t;
@@ -25,6 +27,12 @@ typedef zl_status_t attempt_t(channel_t *channel, void *argument);
 
 static void end_wait(PyObject **end) {
     if (*end) zl_trace_end(*end, true);
+}
+
+static void restore_patience(zl_patience_t *before) { zl_patience = *before; }
+
+static bool has_unreturned(const channel_t *channel) {
+    return channel->unreturned && channel->unreturned_in == getpid();
 }
 
 static zl_status_t attempt_within(double seconds, zl_event_t event, attempt_t *attempt, channel_t *channel,
@@ -58,7 +66,7 @@ static bool give_turns(channel_t *channel, double seconds) {
 }
 
 static zl_status_t has_message(channel_t *channel, void *Py_UNUSED(nothing)) {
-    return zl_queue_length(&channel->port) ? ZL_OK : ZL_AGAIN;
+    return zl_queue_length(&channel->port) || has_unreturned(channel) ? ZL_OK : ZL_AGAIN;
 }
 
 static zl_status_t try_watch(channel_t *channel, void *Py_UNUSED(nothing)) { return zl_queue_watch(&channel->port); }
@@ -76,6 +84,9 @@ static outcome_t keep_trying(channel_t *channel, zl_event_t event, PyObject *tim
                              void *argument) {
     double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) return RAISED;
+    /* A signal handler that runs in here has nothing to do with our caller's timeout. */
+    zl_patience_t before __attribute__((cleanup(restore_patience))) = zl_patience;
+    zl_patience.error = NULL;
     /* Even with a message ready, or a loop over a busy queue would starve the other green threads. */
     bool green = selects && has_green_threads();
     if (green && !give_turns(channel, 0)) return RAISED;
@@ -275,7 +286,14 @@ static void put_back(channel_t *channel, uint32_t message) {
     uint64_t generation = generation_of(channel, message);
     channel->returns = channel->returned == generation ? channel->returns + 1 : 1;
     channel->returned = generation;
-    zl_queue_unget(&channel->port, message);
+    zl_status_t status = zl_queue_unget(&channel->port, message);
+    if (status && !has_unreturned(channel)) {
+        zl_retain(channel->port.pool, channel->unreturned = message);
+        channel->unreturned_in = getpid();
+    }
+    if (status != ZL_GAVE_UP) return;
+    PyErr_Clear(); /* a second handler has raised while we waited for the lock */
+    zl_raise(status, channel->port.pool);
 }
 
 /* A message that cannot be unpickled is used up, as in the standard queue. But it goes back to the front of the queue
@@ -288,7 +306,13 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     uint32_t blocks[ZL_MAIL_BLOCKS];
     zl_mail_t mail;
     start_mail(&mail, blocks);
-    outcome_t outcome = keep_trying(channel, ZL_READABLE, timeout, timeout != Py_None, try_get, &mail);
+    outcome_t outcome = SUCCEEDED;
+    if (has_unreturned(channel)) {
+        mail.message = channel->unreturned;
+        channel->unreturned = 0;
+    } else {
+        outcome = keep_trying(channel, ZL_READABLE, timeout, timeout != Py_None, try_get, &mail);
+    }
     if (outcome != SUCCEEDED) {
         if (outcome != RAISED) PyErr_SetNone(outcome == TIMED_OUT ? zl_hooks.empty_error : PyExc_EOFError);
         return NULL;
@@ -342,7 +366,7 @@ static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *length(channel_t *channel, PyObject *Py_UNUSED(none)) {
-    return PyLong_FromUnsignedLongLong(zl_queue_length(&channel->port));
+    return PyLong_FromUnsignedLongLong(zl_queue_length(&channel->port) + has_unreturned(channel));
 }
 
 static PyObject *watch(channel_t *channel, PyObject *Py_UNUSED(none)) {
@@ -397,6 +421,7 @@ static void channel_dealloc(channel_t *channel) {
     PyTypeObject *type = Py_TYPE((PyObject *)channel);
     drop_ringer(channel);
     close(channel->port.bell);
+    if (channel->unreturned) zl_release(channel->port.pool, channel->unreturned);
     Py_DECREF(channel->lease);
     PyObject_Free(channel);
     Py_DECREF(type);

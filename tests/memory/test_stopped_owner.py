@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from report_support import start_stopped_locker
-from support import MIB, PATIENCE_S, kill, send_to_self, values_in, wait_until
+from support import MIB, PATIENCE_S, kept, kill, send_to_self, values_in, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._memory import home, lib, native, waiting
@@ -39,7 +39,7 @@ def stopped_owner():
 )
 @pytest.mark.parametrize("options", [{"timeout": 0.01}, {"block": False}], ids=["timeout", "no wait"])
 def test_put_and_get_time_out_and_lose_nothing(make, options):
-    channel = mp.Queue()
+    channel = mp.Queue(5)
     channel.put(torch.full((10,), 7))
     with stopped_owner() as owner:
         with pytest.raises(queue.Full, match=f"stopped process {owner.pid} "):
@@ -64,6 +64,7 @@ def test_looking_at_an_empty_queue_and_dropping_a_tensor_do_not_wait():
 
 CALLS = {
     "put": lambda channel: channel.put(torch.ones(3)),
+    "put_nowait with no bound": lambda channel: channel.put_nowait(1),
     "get": lambda channel: channel.get(),
     "task_done": lambda channel: channel.task_done(),
     "pipe": lambda channel: send_to_self(torch.ones(3)),
@@ -141,3 +142,24 @@ def test_a_handlers_own_timeout_does_not_fail_the_call_that_it_interrupted():
 
     with stopped_owner() as owner, after_first_sleep(put_and_end_the_owner):
         assert home().figures().members > 0
+
+
+def stop_the_owner_and_interrupt():
+    if stack := kept.pop("stack", None):
+        stack.enter_context(stopped_owner())
+        stack.enter_context(after_first_sleep(lambda: signal.raise_signal(signal.SIGINT)))
+        raise KeyboardInterrupt
+
+
+class Interrupting:
+    def __reduce__(self):
+        return stop_the_owner_and_interrupt, ()
+
+
+def test_a_second_ctrl_c_while_a_message_is_put_back_does_not_lose_it():
+    channel = mp.Queue()
+    channel.put([torch.full((10,), 7), Interrupting()])
+    with contextlib.ExitStack() as kept["stack"], pytest.raises(KeyboardInterrupt):
+        channel.get()
+    assert (channel.qsize(), channel.empty()) == (1, False)
+    assert (values_in(channel.get_nowait()[0]), channel.qsize()) == ([7], 0)

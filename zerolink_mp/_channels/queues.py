@@ -91,9 +91,11 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             raise ValueError(f"Queue {self!r} is closed")
         if self._route is _NOT_ASKED:
             self._route = routes.find(self)
+        if not block:  # no program expects Full from a queue with no bound, so that waits for a busy pool
+            timeout = None if self._maxsize == _UNBOUNDED else 0
         # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
-        if self._route is not None or not self._channel.put_if_plain(obj, timeout if block else 0):
-            self._put_pickled(obj, timeout if block else 0)
+        if self._route is not None or not self._channel.put_if_plain(obj, timeout):
+            self._put_pickled(obj, timeout)
 
     def _put_pickled(self, obj: Any, timeout: float | None) -> None:
         if self._maxsize != _UNBOUNDED:
