@@ -72,6 +72,9 @@ def lease_of(storage: torch.UntypedStorage, /) -> Lease | None: ...
 def storage_over(lease: Lease, /) -> torch.UntypedStorage:
     """The one storage that this process has over the block."""
 
+def trim_heap() -> None:
+    """Forgets the storages whose blocks this process has let go, and has malloc give its free pages back."""
+
 def move(storage: torch.UntypedStorage, keep_old_buffer: bool, /) -> Lease: ...
 def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
     """A storage over the block. Once it has swapped pointers with `storage`, that is the block's storage."""

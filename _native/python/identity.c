@@ -2,28 +2,31 @@
  *
  * An entry has torch's own weak reference to the storage. That keeps the storage's C++ address from being reused, so
  * the address can name it. We are not told when a storage ends, so its entry stays until the block's index is next
- * used. And torch can point a storage at other memory, so an entry is believed only while the storage's memory is still
- * the block's. */
+ * used, or until trim_heap(). And torch can point a storage at other memory, as a resize does, so an entry is believed
+ * only while the storage's memory is still the block's. */
 #include "python/glue.h"
 
-enum { CHUNK_ENTRIES = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_ENTRIES };
+#include <malloc.h>
+
+enum { CHUNK_ENTRIES = 1024, CHUNKS = ZL_MAX_BLOCKS / CHUNK_ENTRIES, FEWEST_BUCKET_BITS = 8 };
 
 typedef struct entry {
     uintptr_t storage; /* 0 for none */
     uint64_t pool_id, generation;
     uint32_t block;
-    /* For a block in a slab, whose Lease is an attribute of the storage's Python object. Torch's weak reference could
+    /* For a block on a GPU, whose Lease is an attribute of the storage's Python object. Torch's weak reference could
      * revive a storage whose attributes the garbage collector is about to clear, and Python's cannot. */
     PyObject *python_weak;
     struct entry *next; /* in its bucket */
 } entry_t;
 
-static entry_t **chunks[ZL_MAX_POOLS]; /* by pool and block; entries never move */
+/* trim_heap() frees chunks, so a pointer to an entry must not be kept while Python code can run. */
+static entry_t **chunks[ZL_MAX_POOLS]; /* by pool and block */
 static entry_t **buckets;              /* by storage */
 static unsigned bucket_bits;
 static size_t entry_count;
-static bool has_met_slabs;
-static PyObject *lease_attribute; /* the name under which a storage over a slab keeps its Lease */
+static bool has_met_gpus;
+static PyObject *lease_attribute; /* the name under which a storage on a GPU keeps its Lease */
 
 static entry_t *entry_for(const zl_lease_t *lease) {
     entry_t ***pool_chunks = &chunks[lease->pool->registry_index];
@@ -69,7 +72,7 @@ static int forget(entry_t *entry) {
     return free_weak(storage);
 }
 
-/* For a block in a slab. Its Lease knows its GPU and its streams, so the storage keeps that very object. */
+/* For a block on a GPU. Its Lease knows its GPU and its streams, so the storage keeps that very object. */
 static int lease_on(PyObject *storage, zl_lease_t **lease) {
     PyObject *noted = PyObject_GetAttr(storage, lease_attribute);
     if (noted && Py_TYPE(noted) == zl_lease_type)
@@ -93,7 +96,7 @@ int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
     int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
     if (address == -1) return -1;
     const entry_t *entry = *link_to((uintptr_t)address);
-    if (entry && !entry->python_weak ? lease_in(entry, lease) : has_met_slabs && lease_on(storage, lease)) return -1;
+    if (entry && !entry->python_weak ? lease_in(entry, lease) : has_met_gpus && lease_on(storage, lease)) return -1;
     if (!*lease) return 0;
     address = zl_take_integer(ZL_ASK(storage, data_ptr));
     if (address <= 0 || (uintptr_t)address != (uintptr_t)(*lease)->address) Py_CLEAR(*lease);
@@ -136,9 +139,9 @@ static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python
  * they are all made before zl_known_storage() is asked. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *python_weak = NULL;
-    has_met_slabs |= lease->slab != 0;
-    if (lease->slab && (PyObject_SetAttr(storage, lease_attribute, (PyObject *)lease) ||
-                        !(python_weak = PyWeakref_NewRef(storage, NULL))))
+    has_met_gpus |= lease->streams != NULL;
+    if (lease->streams && (PyObject_SetAttr(storage, lease_attribute, (PyObject *)lease) ||
+                           !(python_weak = PyWeakref_NewRef(storage, NULL))))
         return NULL;
     int64_t weak = zl_take_integer(ZL_ASK(storage, _weak_ref));
     PyObject *standing = weak == -1 ? NULL : zl_known_storage(lease);
@@ -156,9 +159,54 @@ static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {
     return zl_lease_of(storage, &lease) ? NULL : lease ? (PyObject *)lease : Py_NewRef(Py_None);
 }
 
+/* A storage has a lease on its block, so an entry for a block with none can never be believed again. */
+static bool is_leased(const entry_t *entry) {
+    zl_pool_t *pool = zl_mapped_pool(entry->pool_id);
+    if (!pool) return false;
+    bool leased = entry->block < pool->max_blocks && pool->leases[entry->block] &&
+                  pool->blocks[entry->block].generation == entry->generation;
+    zl_unuse_pool(pool);
+    return leased;
+}
+
+static int trim_chunk(entry_t **chunk) {
+    bool is_needed = false;
+    for (entry_t *entry = *chunk; entry < *chunk + CHUNK_ENTRIES; entry++) {
+        if (entry->storage && is_leased(entry))
+            is_needed = true;
+        else if (forget(entry))
+            return -1;
+    }
+    if (is_needed) return 0;
+    free(*chunk);
+    *chunk = NULL;
+    return 0;
+}
+
+/* A weak reference keeps only a hundred bytes of its storage, but those lie among all else that the tensor had, so
+ * malloc can give none of their pages back. Even without them it returns only the top of its heap, unless asked. */
+static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    for (size_t pool = 0; pool < ZL_MAX_POOLS; pool++)
+        for (size_t i = 0; chunks[pool] && i < CHUNKS; i++)
+            if (chunks[pool][i] && trim_chunk(&chunks[pool][i])) return NULL;
+    unsigned bits = FEWEST_BUCKET_BITS;
+    while (entry_count >> bits) bits++;
+    if (bits < bucket_bits) rehash(bits);
+#ifdef __GLIBC__
+    Py_BEGIN_ALLOW_THREADS
+    malloc_trim(0);
+    Py_END_ALLOW_THREADS
+#endif
+    Py_RETURN_NONE;
+}
+
 int zl_install_identities(PyObject *module) {
-    static PyMethodDef functions[] = {{"lease_of", lease_of, METH_O, NULL}, {0}};
-    rehash(8);
+    static PyMethodDef functions[] = {
+        {"lease_of", lease_of, METH_O, NULL},
+        {"trim_heap", trim_heap, METH_NOARGS, NULL},
+        {0},
+    };
+    rehash(FEWEST_BUCKET_BITS);
     if (!buckets) PyErr_NoMemory();
     return !buckets || !(lease_attribute = PyUnicode_InternFromString("_zerolink_lease")) ||
            PyModule_AddFunctions(module, functions);

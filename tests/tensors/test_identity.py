@@ -86,7 +86,7 @@ class SendsAsItDies:
 def test_a_storage_in_a_cycle_that_is_being_collected_stays_shared(pinned):
     SendsAsItDies(mp.Queue(), pinned)
     gc.collect()
-    assert kept.pop("outcome") == (not pinned, True, True)
+    assert kept.pop("outcome") == (True, True, True)
 
 
 class Calls:

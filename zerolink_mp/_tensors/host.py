@@ -50,6 +50,7 @@ class HostMemory(devices.Device):
         collect()
         slabs.give_back(home(), slabs.devices(home()) if ordinal is None else [lib.ZL_PINNED], everything=True)
         lib.zl_empty_cache(home().c)
+        native.trim_heap()
 
 
 class Host(HostMemory):
