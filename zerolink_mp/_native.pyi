@@ -75,7 +75,13 @@ def storage_over(lease: Lease, /) -> torch.UntypedStorage:
 def trim_heap() -> None:
     """Forgets the storages whose blocks this process has let go, and has malloc give its free pages back."""
 
-def move(storage: torch.UntypedStorage, keep_old_buffer: bool, /) -> Lease: ...
+def bind_resizing(flag_offset: int, allocator_offset: int, allocator: int, /) -> None: ...
+def make_resizable(storage: torch.UntypedStorage, /) -> None:
+    """Lets torch resize a host storage into private memory. It does nothing before `bind_resizing`."""
+
+def move(storage: torch.UntypedStorage, old_buffers: list[torch.UntypedStorage] | None, /) -> Lease:
+    """The storage's former memory is appended to `old_buffers`, or else freed."""
+
 def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
     """A storage over the block. Once it has swapped pointers with `storage`, that is the block's storage."""
 

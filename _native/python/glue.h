@@ -156,10 +156,14 @@ int zl_install_devices(PyObject *module);
 /* Unless it returns false, takes over a lease on the block, a use of the pool and a reference to `streams`. */
 bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
 
+/* resizing.c */
+int zl_install_resizing(PyObject *module);
+int zl_make_resizable(PyObject *storage); /* for a host storage; does nothing if the probe has not found out how */
+
 /* storage.c */
 extern const dl_exchange_t *zl_exchange;
 int zl_install_storages(PyObject *module);
-zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer);
+zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers); /* a list to keep the storage's old memory, or NULL */
 zl_lease_t *zl_copy_of(PyObject *storage);
 PyObject *zl_storage_over(zl_lease_t *lease);
 /* Gives a block its storage by making a tensor with this view of it. None if the block has a storage here already. */

@@ -3,8 +3,7 @@
 #include "python/glue.h"
 
 const dl_exchange_t *zl_exchange;
-static PyObject *moving;               /* storage -> the thread that is copying it */
-static PyObject *old_buffer_attribute; /* the name under which a moved storage keeps its old memory alive */
+static PyObject *moving; /* storage -> the thread that is copying it */
 
 typedef struct export {
     dl_managed_t managed;
@@ -60,12 +59,17 @@ static PyObject *anonymous_storage(zl_lease_t *lease) {
     return storage;
 }
 
+/* As zl_introduce(), for a storage that was just made over the block. */
+static PyObject *introduce_new(zl_lease_t *lease, PyObject *storage) {
+    return !lease->streams && zl_make_resizable(storage) ? NULL : zl_introduce(lease, storage);
+}
+
 PyObject *zl_storage_over(zl_lease_t *lease) {
     PyObject *storage = zl_known_storage(lease);
     if (storage != Py_None) return storage;
     Py_DECREF(storage);
     if (!(storage = anonymous_storage(lease))) return NULL;
-    PyObject *standing = zl_introduce(lease, storage);
+    PyObject *standing = introduce_new(lease, storage);
     Py_DECREF(storage);
     return standing;
 }
@@ -77,7 +81,7 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
     if (known != Py_None) Py_RETURN_NONE;
     PyObject *tensor = export_block(lease, view, dlpack_code),
              *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
-    PyObject *standing = storage ? zl_introduce(lease, storage) : NULL;
+    PyObject *standing = storage ? introduce_new(lease, storage) : NULL;
     PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
     Py_XDECREF(standing);
     Py_XDECREF(storage);
@@ -116,7 +120,7 @@ static void stop_moving(PyObject *storage) {
 /* `donor` is a storage over the block, with which `storage` swaps pointers. The storage is entered as the block's
  * before that, but identity.c believes an entry only once the pointer is the block's. So the swap completes the move in
  * one step, and no thread sees half of it. */
-static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, bool keep_old_buffer) {
+static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, PyObject *old_buffers) {
     PyObject *standing = zl_introduce(lease, storage);
     if (!standing) return -1;
     Py_DECREF(standing);
@@ -129,19 +133,20 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
         return -1;
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
+    if (old_buffers && PyList_Append(old_buffers, donor)) return -1;
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
     zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
-    return keep_old_buffer ? PyObject_SetAttr(storage, old_buffer_attribute, donor) : 0;
+    return zl_make_resizable(storage);
 }
 
-zl_lease_t *zl_move(PyObject *storage, bool keep_old_buffer) {
+zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
     zl_lease_t *lease;
     PyObject *donor = NULL;
     if (start_moving(storage)) return NULL;
     if (!zl_lease_of(storage, &lease) && !lease) {
         int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
         if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
-        if (lease && (!(donor = anonymous_storage(lease)) || copy_and_swap(storage, lease, donor, keep_old_buffer)))
+        if (lease && (!(donor = anonymous_storage(lease)) || copy_and_swap(storage, lease, donor, old_buffers)))
             Py_CLEAR(lease);
     }
     stop_moving(storage);
@@ -177,7 +182,7 @@ static PyObject *donor_for(PyObject *Py_UNUSED(module), PyObject *const *args, P
 }
 
 static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_True) : NULL;
+    return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_None ? NULL : args[1]) : NULL;
 }
 
 static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) { return (PyObject *)zl_copy_of(storage); }
@@ -190,7 +195,6 @@ int zl_install_storages(PyObject *module) {
         {"copy_of", copy_of, METH_O, NULL},
         {0},
     };
-    if (!(old_buffer_attribute = PyUnicode_InternFromString("_zerolink_old_buffer"))) return -1;
     return !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||
            PyModule_AddFunctions(module, functions);
 }

@@ -110,8 +110,8 @@ static int dies_with(PyObject *tensor, PyObject *storage) {
 typedef enum { FAILED = -1, ASK_PYTHON, COPY, MOVE } route_t;
 
 /* How a storage gets into the pool. Moving means copying it and then pointing it at the copy. One that is about to be
- * freed is only copied, since nobody could tell the difference. A resizable one is safe to move here: it belongs to
- * torch's allocator, and no NumPy array points at it. */
+ * freed is only copied, since nobody could tell the difference. A resizable one is safe to move here: torch itself
+ * may free its memory at any time, so no NumPy array counts on the storage to keep that. */
 static route_t route_in(PyObject *tensor, PyObject *storage, bool temporary) {
     int answer = zl_take_truth(ZL_ASK(storage, is_shared));
     if (answer) return answer < 0 ? FAILED : ASK_PYTHON;
@@ -129,7 +129,7 @@ static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temp
         zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
                           zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
     if (route == COPY) lease = zl_copy_of(storage);
-    if (route == MOVE) lease = zl_move(storage, false);
+    if (route == MOVE) lease = zl_move(storage, NULL);
     Py_XDECREF(storage);
     return route == ASK_PYTHON ? ZL_CALL(zl_hooks.pool_unusual, tensor) : (PyObject *)lease;
 }

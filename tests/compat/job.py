@@ -41,6 +41,12 @@ with warnings.catch_warnings(record=True) as caught:
         assert sent(torch.tensor([1 + 2j]).conj()).tolist() == [1 - 2j]
     assert sent(mp.share(torch.eye(2).to_sparse())).to_dense().tolist() == [[1, 0], [0, 1]]
     assert mp.empty_like(mp.empty(2, 3)).resize_(3, 2).is_shared()
+    if mp.is_pooled(alone):  # torch's own way crashes
+        row = [mp.empty(4).fill_(1) for _ in range(3)]
+        with contextlib.suppress(RuntimeError):
+            row[1].resize_(100)
+        row[1].fill_(2)
+        assert row[0].tolist() == row[2].tolist() == [1] * 4
     assert sent(mp.SharedList(["a", torch.ones(1)]))[0] == "a"
 
     loader = torch.utils.data.DataLoader(torch.arange(8).view(4, 2), 2, num_workers=1, worker_init_fn=mp.worker_init_fn)

@@ -34,6 +34,12 @@ base = torch._C.StorageBase
 names = {name: vars(base)[name] for name in vars(base) if not name.startswith("__") and name != "_get_shared_fd"}
 torch._C.StorageBase = type("StorageBase", (), names)
 """
+MOVED_FIELDS = """
+import ctypes, inspect
+zeros, real = ctypes.create_string_buffer(256), torch._C.StorageBase._cdata.__get__
+is_on_trial = lambda: any(frame.function == "resize_fields" for frame in inspect.stack(0))
+torch.UntypedStorage._cdata = property(lambda self: ctypes.addressof(zeros) if is_on_trial() else real(self))
+"""
 ALL, NONE = {"alone", "viewed", "batch"}, set()
 
 # The part, a change that torch itself can live with, a word of the reason, and which of the job's tensors stay pooled.
@@ -44,11 +50,14 @@ CHANGES = [
     ("use counts", "del torch._C._storage_Use_Count", "_storage_Use_Count", ALL),
     ("use counts", "torch._C._storage_Use_Count = lambda storage: 0", "counts", ALL),
     ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL - {"viewed"}),
+    ("resize fields", "torch.UntypedStorage.resizable = lambda self: False", "a flag and an allocator", ALL),
+    ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
     ("shared descriptor", HIDDEN_DESCRIPTOR, "_get_shared_fd", ALL),
     ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = None", "_share_filename_cpu_", ALL),
     ("shared allocation", RENAMED_ALLOCATION, "_new_shared", ALL),
     ("override switch", "del torch._C.DisableTorchFunction", "DisableTorchFunction", ALL),
     ("version counter", "del torch.autograd.grad_mode._unsafe_preserve_version_counter", "_unsafe_preserve", ALL),
+    ("compiler exemption", "del torch._C._dynamo.eval_frame.set_code_exec_strategy", "set_code_exec_strategy", ALL),
     ("lazy bits", "torch._C._set_conj = lambda tensor, conj: None", "conjugate", ALL),
     ("sparse components", "torch.Tensor._values = property(torch._C.TensorBase._values.__get__)", "property", ALL),
     ("newer dtypes", "del torch._utils._rebuild_tensor_v3", "_rebuild_tensor_v3", ALL),

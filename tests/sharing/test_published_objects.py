@@ -229,14 +229,6 @@ def test_an_attached_object_can_be_published_with_its_own_writes(name):
             assert values_in(mp.attach(name)) == [2]
 
 
-def test_a_refused_resize_leaves_the_shape_as_it_was(name):
-    with mp.publish(name, [filled(1, 64), filled(2, 64)]):
-        first, _ = mp.attach(name)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        first.resize_(32)
-    assert first.tolist() == [1] * 16
-
-
 def test_a_snapshot_takes_no_more_memory_than_its_tensors(name):
     tensors = [filled(number, 2 * MIB + 256 * KIB) for number in range(16)]
     file = f"/proc/self/fd/{home().descriptor()}"

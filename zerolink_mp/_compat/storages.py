@@ -1,5 +1,7 @@
 """Torch's private parts that concern storages."""
 
+import ctypes
+import os
 import sys
 from typing import Any
 
@@ -9,6 +11,7 @@ from .._base.extension import native
 from .probe import expect, part
 
 _NO_POOLED_TENSORS = "all tensors go torch's own way"
+_FIELD_WORDS = 11  # the whole C++ object of a storage in torch 2.11, where it is shortest
 
 
 def _scratch() -> Any:
@@ -61,6 +64,31 @@ def pointer_swap() -> Any:
     swap(first, second)
     expect((second.data_ptr(), first.data_ptr()) == addresses, "two storages exchange their memory")
     return swap
+
+
+@part("a pooled storage cannot be resized, and a tensor must not be used after a refused out= or set_()")
+def resize_fields() -> tuple[int, int, int]:
+    """The offsets in a storage's C++ object of its resizable flag and of its allocator, and the host's allocator.
+
+    Nothing is written until a storage that has both and one that has neither agree on where they are.
+    """
+    get_allocator = ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)["_ZN3c1015GetCPUAllocatorEv"]
+    get_allocator.restype = ctypes.c_uint64
+    allocator, size = get_allocator(), 77
+    own: Any = torch.UntypedStorage(size, device="cpu")
+    lent: Any = torch.frombuffer(bytearray([5] * size), dtype=torch.uint8).untyped_storage()
+    own_words, lent_words = ((ctypes.c_uint64 * _FIELD_WORDS).from_address(each._cdata) for each in (own, lent))
+    pairs = list(zip(own_words, lent_words, strict=True))
+    expect((size, size) in pairs[:-1] and (allocator, 0) in pairs, "a storage begins with its size and its allocator")
+    # The size is followed by a flag that says whether it is symbolic, and then by the one that we want.
+    flag_offset, allocator_word = 8 * pairs.index((size, size)) + 9, pairs.index((allocator, 0))
+    own_flag, lent_flag = (ctypes.c_uint8.from_address(each._cdata + flag_offset) for each in (own, lent))
+    expect((own_flag.value, lent_flag.value) == (1, 0), "a storage's resizable flag follows its size")
+    lent_words[allocator_word], lent_flag.value = allocator, 1
+    expect(lent.resizable(), "a flag and an allocator make a storage resizable")
+    lent.resize_(2 * size)
+    expect(ctypes.string_at(lent.data_ptr(), size) == bytes([5] * size), "a storage keeps its bytes as it grows")
+    return flag_offset, 8 * allocator_word, allocator
 
 
 @part("a storage that maps a file privately goes torch's own way")

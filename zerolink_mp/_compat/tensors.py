@@ -50,6 +50,22 @@ def repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, *layout: Any) -
         tensor.set_(storage, *layout)
 
 
+@part("a pooled storage with a NumPy array cannot be resized, and its tensor must not be used after a refused out=")
+def compiler_exemption() -> Any:
+    """Returns what makes a function run as it is, with all that it calls, when compiled code falls back on Python.
+
+    ``torch.compiler.disable`` would import the compiler, which takes a second.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    set_strategy, skip = frames.set_code_exec_strategy, frames._FrameAction.SKIP
+
+    def exempt(function: Any) -> None:
+        set_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+    exempt(lambda: None)
+    return exempt
+
+
 @part("a conjugate or negative view arrives as a copy")
 def lazy_bits() -> Any:
     """Returns what sets the two flags by which a view is its storage's conjugate or its negative."""

@@ -16,6 +16,7 @@ import torch
 from .._base.extension import ffi, lib, native
 from .._base.settings import format_size
 from .._memory.pool import MemoryPool
+from .._tensors import placement
 
 
 def storages_over(leases: Sequence[native.Lease]) -> list[torch.UntypedStorage]:
@@ -44,4 +45,4 @@ def _storage(mapping: Any, offset: int, lease: native.Lease) -> torch.UntypedSto
     array: Any = (ctypes.c_char * lease.nbytes).from_address(mapping.address + offset - mapping.offset)
     # Dropped in this order, so that the end of the mapping finds the pool idle.
     array.lease, array.mapping = lease, mapping
-    return torch.frombuffer(array, dtype=torch.uint8).untyped_storage()
+    return placement.storage_lent_by(array)

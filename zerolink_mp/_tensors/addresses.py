@@ -15,6 +15,7 @@ from .._base import forks
 from .._base.extension import native
 from .._compat import storages, tensors
 from . import layouts
+from .patches import patch
 
 gate = threading.RLock()
 """Held around GPU housekeeping and moves. A capture passes through it, so none begins in the middle of those."""
@@ -42,7 +43,6 @@ def may_be_kept(storage: torch.UntypedStorage) -> bool:
 
 
 def _noting_capture(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
     def capture_begin(*args: Any, **kwargs: Any) -> Any:
         with gate:
             stream = torch.cuda.current_stream()
@@ -65,7 +65,6 @@ def _noting_export(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _noting_ipc(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
     def share(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         with gate:
             if self.is_cuda and native.lease_of(self) is not None:
@@ -90,10 +89,9 @@ def install() -> None:
     if not torch.backends.cuda.is_built():
         return
     _imported_late = torch.cuda.is_initialized()
-    graph: Any = torch.cuda.CUDAGraph
     tensor: Any = torch.Tensor
-    graph.capture_begin = _noting_capture(graph.capture_begin)
-    tensor.__dlpack__ = _noting_export(tensor.__dlpack__)
+    patch(torch.cuda.CUDAGraph, "capture_begin", _noting_capture)
+    patch(tensor, "__dlpack__", _noting_export)
     tensor.__cuda_array_interface__ = property(_noting_export(tensor.__cuda_array_interface__.fget))
     if (share := storages.cuda_export()) is not None:
-        setattr(torch.UntypedStorage, share, _noting_ipc(getattr(torch.UntypedStorage, share)))
+        patch(torch.UntypedStorage, share, _noting_ipc)

@@ -49,8 +49,8 @@ class Device:
     ) -> native.Lease | None:
         """Puts a storage in a block, in place, unless it is in one. None if it has to stay where it is.
 
-        `owner` is given if that is for a send. With `keep_old_buffer`, a host storage keeps its former memory in the
-        attribute ``_zerolink_old_buffer``.
+        `owner` is given if that is for a send by a channel. With `keep_old_buffer`, a host storage keeps its former
+        memory in the attribute ``_zerolink_old_buffer``.
         """
 
     def copy_in(self, storage: torch.UntypedStorage) -> native.Lease | None:

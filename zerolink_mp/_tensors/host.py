@@ -65,6 +65,8 @@ class Host(HostMemory):
         native.bind(tensor_type=torch.Tensor, view=layouts.view, pool_unusual=placement.pool_tensor)
         native.bind(reducers=kinds.forking_table, tensor_reducer=kinds.entries[torch.Tensor])
         native.bind(allocate_pinned=_allocate_pinned, pin=_pin)
+        if (fields := storages.resize_fields()) is not None:
+            native.bind_resizing(*fields)
         vars(self).update(
             storage_over=native.storage_over,
             lease_of=native.lease_of,
@@ -80,6 +82,8 @@ class Host(HostMemory):
     def move_in(
         self, item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
     ) -> native.Lease | None:
+        if owner is None and placement.is_lent(item.untyped_storage() if isinstance(item, torch.Tensor) else item):
+            return None  # a move would cut off its NumPy views, which `resizable` does not reveal
         if isinstance(item, torch.Tensor):
             return placement.pool_tensor(item, keep_old_buffer)
         return placement.pool_storage(item, None, keep_old_buffer)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,54 @@ from . import layouts, placement
 Method = Callable[..., Any]
 
 
-def _patch(owner: type, name: str, make: Callable[[Method], Method]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(make(original)))
+class _StandIn:
+    """A method of ours that passes for the one that it replaces, in all but ``is``.
+
+    A plain function could not equal the original. Torch hands ``__torch_function__`` whatever the class has now, and
+    libraries look that up in tables which they may have filled before our import.
+    """
+
+    def __init__(self, owner: type, name: str, replacement: Method) -> None:
+        original = getattr(owner, name)
+        functools.update_wrapper(self, original)
+        self._place, self._original = (owner, name), original
+        self._replacement = functools.wraps(original)(replacement)
+        # Compiled, a replacement would lose its checks, or call itself without end.
+        if (exempt := tensors.compiler_exemption()) is not None:
+            for function in (replacement, _StandIn.__get__, _StandIn.__call__):
+                exempt(function)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Method:
+        return self if instance is None else types.MethodType(self._replacement, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """torch.compile finds the methods of a tensor with ``isinstance``."""
+        return self._original.__class__  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Names only torch, so a program without this package loads it too."""
+        return getattr, self._place
+
+
+def patch(owner: type, name: str, make: Callable[[Method], Method]) -> None:
+    """Replaces a method by what `make` returns for it."""
+    setattr(owner, name, _StandIn(owner, name, make(getattr(owner, name))))
 
 
 def _is_shared(original: Method) -> Method:
@@ -57,8 +103,10 @@ def _guard_move_out(original: Method) -> Method:
                 f"{original.__name__}() would move this storage out of the zerolink_mp pool, and cut it off from "
                 "the processes that share it. Send it through ForkingPickler, or call this on a clone()."
             )
-        result = original(self, *args, **kwargs)
+        was_resizable, result = self.resizable(), original(self, *args, **kwargs)
         if lease is not None:
+            if was_resizable:  # torch has taken the allocator and left the flag, so a resize would crash
+                native.make_resizable(self)
             # A NumPy view may still point at the block.
             self._zerolink_lease = lease if storages.tensor_count(self) > 1 else None  # type: ignore[attr-defined]
         return result
@@ -66,19 +114,48 @@ def _guard_move_out(original: Method) -> Method:
     return move_out
 
 
-def _fixed_layout(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+def _stay_resizable(original: Method) -> Method:
+    """Torch protects an array by making its storage unresizable, which is not safe for a storage among other blocks.
+
+    Here the array keeps the memory instead, and stays there if the storage leaves.
+    """
+
+    def numpy(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        try:
+            # An override that wants the array calls this method again, with overrides switched off.
+            keeper = None if has_torch_function_unary(self) else placement.keeper_of(storage := self.untyped_storage())
+        except RuntimeError:  # it has no storage, and torch will say what that means
+            keeper = None
+        if keeper is None or not self.is_cpu:
+            return original(self, *args, **kwargs)
+        # If it is not resizable now, an array that did not come through here may count on that.
+        was_resizable, array = storage.resizable(), original(self, *args, **kwargs)
+        if not (self.is_conj() or self.is_neg()):  # else the array is over a copy
+            array.base._zerolink_keeper = keeper
+        if was_resizable:
+            native.make_resizable(storage)
+        return array
+
+    return numpy
+
+
+def _layout_to_restore(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     with tensors.without_overrides():
         if not layouts.has_storage(tensor) or tensor.is_nested:
             return None
-        storage = tensor.untyped_storage()
-        return (storage, tensor.storage_offset(), tensor.shape, tensor.stride()) if not storage.resizable() else None
+        if (storage := tensor.untyped_storage()).resizable() and placement.keeper_of(storage) is None:
+            return None
+        return storage, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _restore_shape(original: Method) -> Method:
-    """Torch sets the new shape before it finds that a storage cannot grow. A write would then reach the next block."""
+    """Torch sets the new shape before it finds that a storage cannot grow. A write would then reach the next block.
+
+    That happens on a GPU, when memory runs out, and over memory that torch has borrowed, as from a block's array.
+    """
 
     def resize(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        before = None if torch.compiler.is_dynamo_compiling() else _fixed_layout(self)
+        before = None if torch.compiler.is_dynamo_compiling() else _layout_to_restore(self)
         if before is None:
             return original(self, *args, **kwargs)
         try:
@@ -92,6 +169,7 @@ def _restore_shape(original: Method) -> Method:
 
 
 def _new_shared(original: Method) -> Any:
+    @functools.wraps(original.__func__)  # type: ignore[attr-defined]
     def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type != "cpu":
             return original(size, device=device)
@@ -105,12 +183,14 @@ def _new_shared(original: Method) -> Any:
 
 def install() -> None:
     storage = torch.UntypedStorage
-    _patch(storage, "is_shared", _is_shared)
-    _patch(storage, "share_memory_", _share_storage)
+    patch(storage, "is_shared", _is_shared)
+    patch(storage, "share_memory_", _share_storage)
     for name in storages.moves_to_shared_memory() or ():
-        _patch(storage, name, _guard_move_out)
+        patch(storage, name, _guard_move_out)
     if (new_shared := storages.shared_allocation()) is not None:
         setattr(storage, new_shared, _new_shared(getattr(storage, new_shared)))
-    _patch(torch.Tensor, "share_memory_", _share_tensor)
+    patch(torch.Tensor, "share_memory_", _share_tensor)
+    if storages.resize_fields() is not None and tensors.compiler_exemption() is not None:
+        patch(torch.Tensor, "numpy", _stay_resizable)
     for name in ("resize_", "resize_as_"):
-        _patch(torch.Tensor, name, _restore_shape)
+        patch(torch.Tensor, name, _restore_shape)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import threading
 import time
+import weakref
 
 import torch
 
@@ -12,12 +14,31 @@ from .._base import forks
 from .._base.extension import lib, native
 from .._compat import storages, tensors
 
+_LENDER = "_zerolink_lender"
 _repointing = threading.RLock()
 
 
 def new_storage(nbytes: int) -> torch.UntypedStorage:
-    # An empty storage has nothing to share, and stays resizable, as programs that use it for `out=` expect.
     return native.storage_over(native.allocate(nbytes, lib.ZL_DATA)) if nbytes else torch.UntypedStorage(0)
+
+
+def storage_lent_by(array: ctypes.Array[ctypes.c_char]) -> torch.UntypedStorage:
+    """A storage over an array, which it keeps until it ends, is moved or is resized."""
+    storage = torch.frombuffer(array, dtype=torch.uint8).untyped_storage()
+    setattr(storage, _LENDER, weakref.ref(array))
+    native.make_resizable(storage)
+    return storage
+
+
+def keeper_of(storage: torch.UntypedStorage) -> object:
+    """What keeps a storage's present memory even if the storage leaves it. None if that memory is not ours."""
+    if (lease := native.lease_of(storage)) is not None or (lender := getattr(storage, _LENDER, None)) is None:
+        return lease
+    return array if (array := lender()) is not None and ctypes.addressof(array) == storage.data_ptr() else None
+
+
+def is_lent(storage: torch.UntypedStorage) -> bool:
+    return isinstance(keeper_of(storage), ctypes.Array)
 
 
 def _must_stay(storage: torch.UntypedStorage) -> bool:
@@ -37,8 +58,10 @@ def pool_storage(
     if _must_stay(storage) or storages.pointer_swap() is None:
         return None
     # An array from Tensor.numpy() points into the old buffer. It makes the storage unresizable, and keeps a tensor.
-    may_have_numpy_view = not storage.resizable() and storages.tensor_count(storage) > (tensor is not None)
-    return native.move(storage, keep_old_buffer or may_have_numpy_view)
+    # A storage that has been resized out of the pool comes here again, so it may have several such buffers.
+    if not storage.resizable() and storages.tensor_count(storage) > (tensor is not None):
+        return native.move(storage, vars(storage).setdefault("_zerolink_viewed_buffers", []))
+    return native.move(storage, vars(storage).setdefault("_zerolink_old_buffer", []) if keep_old_buffer else None)
 
 
 def _references(storage: torch.UntypedStorage) -> int:

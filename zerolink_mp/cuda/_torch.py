@@ -1,14 +1,13 @@
 """All that the slabs and their ordering need from torch's CUDA runtime."""
 
 import ctypes
-import functools
 import os
 from typing import Any
 
 import torch
 
 from .._compat import tensors
-from .._tensors import devices, layouts
+from .._tensors import devices, layouts, patches
 from ._driver import CudaUnavailableError
 
 DLPACK_DEVICE_TYPE = 2
@@ -86,12 +85,13 @@ def forward_record_stream() -> None:
 
     Torch ignores that call for memory that it did not allocate, which includes any tensor that a send has moved.
     """
-    original = torch.Tensor.record_stream
+    patches.patch(torch.Tensor, "record_stream", _declaring)
 
-    @functools.wraps(original)
+
+def _declaring(original: patches.Method) -> patches.Method:
     def record_stream(self: torch.Tensor, s: Any) -> None:
         original(self, s)
         if not torch.compiler.is_dynamo_compiling():
             _declare(self, s, even_if_unpooled=False)
 
-    torch.Tensor.record_stream = record_stream  # type: ignore[assignment, method-assign]
+    return record_stream
