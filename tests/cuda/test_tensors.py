@@ -1,6 +1,7 @@
 """Real CUDA tensors. Data is made on the host and only copied, since the stand-ins run no kernels."""
 
 import contextlib
+import gc
 import multiprocessing
 import pickle
 import threading
@@ -489,3 +490,34 @@ def test_a_group_allocates_on_the_named_or_the_emptiest_gpu(group):
 @on_sim
 def test_torch_copies_a_pooled_tensor_to_a_peer(pool):
     assert mp.empty(24, device=1).copy_(mp.share(counting())).tolist() == list(range(24))
+
+
+def test_a_storage_on_a_gpu_is_known_after_empty_cache_and_is_refused_a_resize(mode):
+    left, tensor, right = (mp.share(counting()) for _ in range(3))
+    mp.empty_cache()
+    assert send_to_self(tensor).untyped_storage() is tensor.untyped_storage()
+    tensor.numpy(force=True)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(1000)
+    assert left.tolist() == tensor.tolist() == right.tolist() == list(range(24))
+
+
+class Receives:
+    """Stands for another thread, which gets its turn when this object is freed."""
+
+    def __del__(self):
+        kept["arrived"] = pickle.loads(kept.pop("message"))
+
+
+def test_a_block_that_arrives_while_its_old_storage_is_being_collected_stays_pooled(mode):
+    gc.collect()
+    gc.disable()
+    first = [torch.ones(1)]
+    first[0].untyped_storage().receives = Receives()
+    second = [mp.share(counting()).untyped_storage()]
+    kept["message"] = dumps(layouts.bytes_of(second[0]))
+    first.append(first)
+    second.append(second)
+    del first, second
+    gc.collect()
+    assert mp.is_pooled(kept.pop("arrived"))

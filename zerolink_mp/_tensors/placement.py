@@ -113,4 +113,5 @@ def copy_on_host(storage: torch.UntypedStorage) -> native.Lease:
 def _forget_other_threads() -> None:
     global _repointing
     _repointing = threading.RLock()
-    native.moving.clear()
+    if native is not None:  # `attach` imports this module even with the pool off
+        native.moving.clear()
