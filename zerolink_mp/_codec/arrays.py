@@ -1,5 +1,6 @@
 """NumPy arrays as a kind. They are always copied."""
 
+import pickle
 from typing import Any
 
 from .kinds import register
@@ -14,11 +15,16 @@ def install() -> None:
         return
 
     def reduce(owner: object, array: Any) -> Any:
-        """Pickles small and read-only arrays as the standard queue does.
+        """An array arrives as it does through the standard queue, whose protocol is older than ours.
 
-        Under our protocol, 5, a read-only array would arrive read-only, and a small one as a view of the pickle.
+        Ours, 5, saves copies. But it would keep an array read-only, in a foreign byte order or with its axes permuted
+        in memory, and make a small one a view of the pickle.
         """
-        as_standard = type(array) is numpy.ndarray and (array.nbytes <= _OWNING_BYTES or not array.flags.writeable)
-        return array.__reduce__() if as_standard else NotImplemented
+        if type(array) is numpy.ndarray and array.nbytes > _OWNING_BYTES and array.dtype.isnative:
+            if not array.flags.forc and array.dtype.kind in "biufc" and pickle.DEFAULT_PROTOCOL < 5:
+                return array.copy("C").__reduce_ex__(5)
+            if array.flags.forc and array.flags.writeable:
+                return NotImplemented
+        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
     register(numpy.ndarray, send_on_queue=reduce)
