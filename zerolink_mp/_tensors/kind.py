@@ -1,6 +1,5 @@
 """Tensors and storages as kinds of the codec: how each is sent (`sending`), split and stored."""
 
-import ctypes
 import functools
 from types import FunctionType
 from typing import Any
@@ -11,7 +10,7 @@ from torch.multiprocessing import reductions as torch_reductions
 from .._base.calls import Call, Reduced
 from .._codec import Aside, register
 from .._compat import tensors as compat
-from . import layouts, rebuild, sending
+from . import layouts, rebuild, sending, storing
 
 
 def _split_tensor(owner: Aside, tensor: torch.Tensor) -> Any:
@@ -44,30 +43,10 @@ def _split_function(owner: Aside, function: FunctionType) -> Any:
     return (functools.partial, (ours,)) if function is theirs else NotImplemented
 
 
-def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
-
-
-_rebuild_tensor.__module__ = "zerolink_mp._shared_list"  # the name under which stored pickles know it
-
-
-def _store_tensor(owner: object, tensor: torch.Tensor) -> Any:
-    """Stores just the tensor's own values. Torch would store the whole storage, even for one row of it."""
-    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and layouts.is_dense(tensor)):
-        return NotImplemented
-    if tensor.requires_grad or vars(tensor):
-        return NotImplemented
-    copy = tensor.clone(memory_format=torch.contiguous_format)  # which also resolves a lazy conj() or neg()
-    data = bytes((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr())) if copy.numel() else b""
-    return _rebuild_tensor, (data, copy.dtype, tuple(copy.shape))
-
-
 def install() -> None:
     """Torch's reducers are named because a library may put them back, by running ``init_reductions()`` again."""
     send, torchs = sending.reduce_tensor, torch_reductions.reduce_tensor
-    register(torch.Tensor, send=send, in_place_of=torchs, split=_split_tensor, store=_store_tensor)
+    register(torch.Tensor, send=send, in_place_of=torchs, split=_split_tensor, store=storing.store_tensor)
     register(torch.nn.Parameter, send=send)
     torchs = torch_reductions.reduce_storage
     register(torch.UntypedStorage, send=sending.reduce_storage, in_place_of=torchs, split=_split_storage)
