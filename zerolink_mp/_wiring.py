@@ -6,9 +6,9 @@ import torch
 
 from . import _memory
 from ._base import tracing
-from ._codec import arrays, routes, standard
+from ._codec import arrays, attributes, encoding, parts, routes, standard
 from ._compat import hooks, storages
-from ._tensors import devices, kind
+from ._tensors import devices, files, kind, rebuild, sending
 
 
 def _load_cuda(name: str) -> devices.Device:
@@ -39,6 +39,7 @@ def _use_pool() -> multiprocessing.context.BaseContext:
     queues.install()
     routes.find = worker.find_route
     hooks.follow_profiler(tracing.follow_mirror)
+    hooks.exempt_from_compiler(attributes, encoding, parts, standard, files, rebuild, sending)
     # Tried here so that the parent gives any warning, and not each of a DataLoader's workers.
     hooks.collation(), hooks.worker_loop()
     return contexts.DefaultContext()

@@ -11,6 +11,6 @@ from ._codec import kinds as _kinds
 
 
 def init_reductions() -> None:  # type: ignore[no-redef]
-    """Registers torch's reducers with ForkingPickler, and ours over them."""
+    """Registers torch's reducers with ForkingPickler, and ours over them. A library's wrapper of torch's stays."""
     _torch_reductions.init_reductions()
     _kinds.restore_forking_table()

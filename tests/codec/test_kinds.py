@@ -114,7 +114,7 @@ class Frame:
         return {"pixels": self.scratch[:]}
 
 
-@pytest.mark.parametrize("way", ["publish", "SharedList", "Pipe"])
+@pytest.mark.parametrize("way", ["publish", "SharedList", "Pipe", "Queue"])
 def test_buffer_is_read_before_a_later_object_refills_it(way, name):
     carry = WAYS.get(way, lambda item, name: mp.SharedList([item])[0])
     assert [set(frame.pixels) for frame in carry([Frame(1), Frame(2)], name)] == [{1}, {2}]
@@ -124,3 +124,14 @@ def test_our_entries_in_forking_pickler_can_be_pickled_themselves():
     reduce = pickle.loads(pickle.dumps(ForkingPickler._extra_reducers[torch.Tensor]))
     rebuild, arguments = reduce(torch.ones(2))
     assert mp.is_pooled(rebuild(*arguments))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("way", ["Queue", "Pipe"])
+def test_parameter_arrives_alike_at_its_first_send_and_later(way, requires_grad, name):
+    sent = torch.nn.Parameter(torch.arange(12.0).view(3, 4).t()[1:], requires_grad)
+    sent.label = "weight"
+    for _ in range(2):
+        got = WAYS[way](sent, name)
+        assert (type(got), got.requires_grad, got.is_leaf, vars(got)) == (type(sent), requires_grad, True, vars(sent))
+        assert got.is_set_to(sent)

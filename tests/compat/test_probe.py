@@ -55,6 +55,7 @@ CHANGES = [
     ("collation", "del torch.utils.data._utils.collate.collate_tensor_fn", "collate_tensor_fn", ALL),
     ("worker loop", RENAMED_VARIABLE, "data_queue", ALL),
     ("profiler switch", "del torch.autograd.profiler._set_is_profiler_enabled", "_set_is_profiler_enabled", ALL),
+    ("compiler exemption", "del torch._C._dynamo.eval_frame._FrameExecStrategy", "_FrameExecStrategy", ALL),
     ("raw stream", MISSING_RAW_STREAM, "_cuda_getCurrentRawStream", ALL),
     ("cuda export", "torch.UntypedStorage._share_cuda_ = None", "_share_cuda_", ALL),
 ]

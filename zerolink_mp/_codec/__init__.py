@@ -5,9 +5,10 @@ kind, and takes one call of `register`. `standard` applies the same kinds to the
 """
 
 from .blocks import Block
-from .encoding import Decoder, Encoder, encode, encode_in_parts, encode_into, survey
+from .encoding import Decoder, Encoder, encode, encode_into, survey
 from .kinds import register
 from .owners import Aside, ByValue, Message, Owner, Scope
+from .parts import encode_in_parts
 
 __all__ = [
     "Aside",

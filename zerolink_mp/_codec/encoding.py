@@ -5,13 +5,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from .._base import tracing
 from .kinds import by_way, forking_table, senders
 from .owners import Aside, Owner, placeholder
-
-
-class _Parts(list[Any]):
-    write = list.append
 
 
 class Encoder(pickle.Pickler):
@@ -45,12 +40,6 @@ def encode(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> 
     return file.getvalue()
 
 
-def encode_in_parts(obj: object, owner: Owner, encoder_type: type[Encoder] = Encoder) -> list[Any]:
-    """The pickle as buffers that are yet to be joined. A large one is the object's own memory, and not a copy."""
-    encode_into(parts := _Parts(), obj, owner, encoder_type)
-    return parts
-
-
 class Decoder(pickle.Unpickler):
     """Loads what was encoded for an `Aside`, given what now stands for each of its items.
 
@@ -67,9 +56,14 @@ class Decoder(pickle.Unpickler):
 
 
 class _Survey(Aside):
+    """It is also the pickler's file."""
+
     def __init__(self, wanted: type) -> None:
         super().__init__()
         self.wanted = wanted
+
+    def write(self, part: object) -> None:
+        pass
 
 
 class _Surveyor(Encoder):
@@ -83,10 +77,7 @@ class _Surveyor(Encoder):
 def survey(obj: object, cls: type) -> list[Any] | None:
     """The objects of `cls` that sending `obj` would meet, or None if it cannot be pickled. Nothing is sent."""
     try:
-        encode_in_parts(obj, found := _Survey(cls), _Surveyor)
+        encode_into(found := _Survey(cls), obj, found, _Surveyor)
     except Exception:
         return None
     return found.items
-
-
-tracing.add(Encoder, "dump", "pickle", lambda encoder, obj: encoder.owner.way == "send")

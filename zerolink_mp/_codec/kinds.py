@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from types import MethodType
 from typing import Any
 
 from .owners import Owner
@@ -17,8 +18,11 @@ entries: dict[type, Callable[[Any], Any]] = {}
 senders: dict[object, Reducer] = {}
 """The `send` reducer that each known entry of that table stands for."""
 by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
+classes: tuple[type, ...] = ()
+"""The keys of `entries`, in a form that another thread's `register` does not change under a loop."""
 
-_in_forking_table = False
+is_in_forking_table = False
+_yielding: set[type] = set()
 
 
 def _send_by_outbox(send: Reducer, obj: object) -> Any:
@@ -30,6 +34,7 @@ def register(
     *,
     send: Reducer | None = None,
     in_place_of: object = None,
+    yields: bool = False,
     send_on_queue: Reducer | None = None,
     split: Reducer | None = None,
     store: Reducer | None = None,
@@ -41,28 +46,47 @@ def register(
     Args:
         send: For any channel. It calls ``owner.keep`` on each block that the receiver is to share.
         in_place_of: Another library's entry for ForkingPickler. Wherever that is found, `send` is used instead.
+        yields: Whether any other entry that ForkingPickler already has for `cls` stays there.
         send_on_queue: As `send`, but only for our own queues, whose receiver is sure to have this package.
         split: For `publish` and Ray. It calls ``owner.set_aside`` on whatever has memory.
         store: For a SharedList. It puts the memory's bytes into the pickle.
     """
+    global classes
+    if yields:
+        _yielding.add(cls)
     if send is not None:
         entries[cls] = functools.partial(_send_by_outbox, send)
         senders.update({entry: send for entry in (entries[cls], in_place_of) if entry})
-        if _in_forking_table:
-            forking_table[cls] = entries[cls]
+        classes = tuple(entries)
+        if is_in_forking_table:
+            _enter(cls)
     for way, reducer in {"send": send_on_queue, "split": split, "store": store}.items():
         if reducer is not None:
             by_way[way][cls] = reducer
 
 
+def bind(table: dict[type, Any], owner: Owner) -> dict[type, Any]:
+    """Makes the kinds in one pickler's copy of the table send for `owner`. Returns the entries that it replaced."""
+    ours = {cls: entry for cls in classes if (entry := table.get(cls)) in senders}
+    for cls, entry in ours.items():
+        table[cls] = MethodType(senders[entry], owner)
+    return ours
+
+
+def _enter(cls: type) -> None:
+    if cls not in _yielding or forking_table.get(cls, entries[cls]) in senders:
+        forking_table[cls] = entries[cls]
+
+
 def enter_forking_table() -> None:
     """From now on ForkingPickler uses the kinds, those that are registered later too."""
-    global _in_forking_table
-    _in_forking_table = True
-    forking_table.update(entries)
+    global is_in_forking_table
+    is_in_forking_table = True
+    restore_forking_table()
 
 
 def restore_forking_table() -> None:
-    """Puts our entries back over those of another library, if they were there before."""
-    if _in_forking_table:
-        forking_table.update(entries)
+    """Puts our entries back over torch's, if they were there before."""
+    if is_in_forking_table:
+        for cls in classes:
+            _enter(cls)

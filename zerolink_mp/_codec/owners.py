@@ -19,6 +19,10 @@ class Owner:
     scope: native.Lease | None = None
     substitute: Callable[[Any], Any] | None = None
     """If set, a kind sends what this returns in place of each of its objects."""
+    postponed: list[tuple[object, str, object]] | None = None
+    """Objects, each with the name and value of an attribute, for `attributes`. None if the pickler cannot add them."""
+    may_pool = True
+    """Whether memory may be moved into the pool for this message."""
 
     def __init__(self) -> None:
         self.handles: list[bytes] = []
@@ -28,9 +32,9 @@ class Owner:
         self.handles.append(handle := lease.offer(extra, self.scope))
         return handle
 
-    def discard(self) -> None:
-        """Lets go of the blocks, for bytes that nobody will decode."""
-        while self.handles:
+    def discard(self, start: int = 0) -> None:
+        """Lets go of the blocks from that place in `handles` on, for bytes that nobody will decode."""
+        while len(self.handles) > start:
             native.retire(self.handles.pop())
 
     def is_delegated(self) -> bool:
@@ -40,6 +44,12 @@ class Owner:
         """
         target = getattr(threading.current_thread(), "_target", None)
         return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks")
+
+
+class Stranger(Owner):
+    """The outbox, for a pickle whose reader may accept only torch's names, as those of inference servers do."""
+
+    may_pool = False
 
 
 class Scope(Owner):

@@ -5,52 +5,151 @@ Its table is used, and not an `Encoder`, so that an object of no kind costs no c
 
 import io
 import multiprocessing.queues
+import operator
 import pickle
 import sys
 import threading
-from multiprocessing import context
+from multiprocessing import context, reduction
 from multiprocessing.reduction import ForkingPickler
-from types import MethodType
 from typing import Any, NoReturn
 
 from .._base import tracing
 from .._base.calls import Call
 from .._base.errors import HandleError, PoolExhaustedError
-from . import kinds, routes
-from .owners import Owner, Scope, StartingProcess
+from . import attributes, kinds, routes
+from .owners import Owner, Scope, StartingProcess, Stranger
+
+# As they were before our import. Another library may have replaced any of them by then.
+_init_before: Any = ForkingPickler.__init__
+_dump_before: Any = ForkingPickler.dump
+_dumps_before: Any = ForkingPickler.dumps
 
 
-def _dump_for(owner: Owner, pickler: Any, obj: object) -> None:
-    """Each ForkingPickler has its own copy of the table, so binding the reducers to an owner there affects no other."""
-    table, senders = pickler.dispatch_table, kinds.senders
-    ours = {cls: entry for cls in tuple(kinds.entries) if (entry := table.get(cls)) in senders}
-    for cls, entry in ours.items():
-        table[cls] = MethodType(senders[entry], owner)
+def _is_standard(function: object) -> bool:
+    return getattr(function, "__globals__", None) is vars(reduction)
+
+
+_standard_init = _init_before if _is_standard(_init_before) and _dump_before is pickle.Pickler.dump else None
+_new_pickler, _init_pickler, _dump_pickler = pickle.Pickler.__new__, pickle.Pickler.__init__, pickle.Pickler.dump
+
+
+class _Thread(threading.local):
+    is_in_dumps = False
+
+
+_thread = _Thread()
+
+
+def _owner_of_thread(obj: object) -> Owner:
+    """The standard library names no owner, so it is worked out from the calling thread."""
+    if (route := routes.find(None)) is None:
+        return Owner() if (popen := context.get_spawning_popen()) is None else StartingProcess(popen)
+    owner = Scope(route.scope, delegated=True)
+    owner.substitute = route.substitute_in(obj)
+    return owner
+
+
+def _dumps(cls: Any, obj: object, protocol: int | None = None, _owner: Owner | None = None) -> Any:
+    """Becomes ``ForkingPickler.dumps``. Every message of every standard channel pays for each line here."""
+    owner, file = _owner, io.BytesIO()
     try:
-        pickle.Pickler.dump(pickler, obj)
-    except BaseException:
-        owner.discard()
-        raise
+        if cls.__init__ is _standard_init and cls.dump is _dump:
+            entries, common = cls._extra_reducers, cls._copyreg_dispatch_table
+
+            def send(item: object) -> Any:
+                nonlocal owner
+                if (sender := kinds.senders.get(entry := entries[type(item)])) is None:
+                    return entry(item)
+                if owner is None:
+                    owner = _owner_of_thread(obj)
+                if owner.postponed is None:
+                    owner.postponed = []
+                return sender(owner, item)
+
+            if entries is kinds.forking_table and kinds.is_in_forking_table:
+                # The table that __init__ makes. Starting from a copy of the larger one saves more than the rest costs.
+                table = entries.copy()
+                table |= common
+                if len(table) != len(entries) + len(common):
+                    table |= entries
+                for kind in kinds.classes:
+                    if kind in entries:
+                        table[kind] = send
+                _init_pickler(pickler := _new_pickler(cls), file, protocol)
+                pickler.dispatch_table = table
+                _dump_pickler(pickler, obj)
+                if owner is not None and owner.postponed:
+                    attributes.append(pickler, owner, file)
+                return file.getbuffer()
+        owner = owner or _owner_of_thread(obj)
+        _dump_altered(cls(file, protocol), obj, owner, file)
+        return file.getbuffer()
+    except BaseException as error:
+        if owner is not None:
+            owner.discard()
+        if _owner is not None or (report := _report_of(error, obj)) is None:
+            raise
+        return _dumps(cls, report, protocol, Owner())
+
+
+def _dump_altered(pickler: Any, obj: object, owner: Owner, file: io.BytesIO) -> None:
+    """For a subclass, and while a library or the profiler has wrapped a method. Their code must run."""
+    kinds.bind(pickler.dispatch_table, owner)
+    owner.postponed, pickler._zerolink_has_owner = [], True
+    pickler.dump(obj)
+    if owner.postponed:
+        attributes.append(pickler, owner, file)
+
+
+def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any) -> Any:
+    """Becomes ``ForkingPickler.dumps`` if another library has replaced that. It may call ``dump``, or may not."""
+    call = _dumps_before if getattr(_dumps_before, "__self__", None) is None else _dumps_before.__func__.__get__(cls)
+    was_in_dumps, _thread.is_in_dumps = _thread.is_in_dumps, True
+    try:
+        return call(obj, *arguments, **keywords)
+    except Exception as error:
+        if (report := _report_of(error, obj)) is None:
+            raise
+        return call(report, *arguments, **keywords)
     finally:
-        table.update(ours)
+        _thread.is_in_dumps = was_in_dumps
 
 
 def dumps(obj: object, owner: Owner) -> memoryview:
     """As ``ForkingPickler.dumps``, for a standard channel whose owner we know."""
-    buffer = io.BytesIO()
-    _dump_for(owner, ForkingPickler(buffer), obj)
-    return buffer.getbuffer()
+    return _dumps(ForkingPickler, obj, None, owner)  # type: ignore[no-any-return]
 
 
-def _dump(pickler: ForkingPickler, obj: object) -> None:
-    """Becomes ``ForkingPickler.dump``, whose caller names no owner."""
+def _dump(pickler: Any, obj: object) -> None:
+    """Becomes ``ForkingPickler.dump``. The standard library calls it only to start a process."""
+    if hasattr(pickler, "_zerolink_has_owner"):
+        _dump_before(pickler, obj)
+        return
     owner: Owner
-    if (route := routes.find(None)) is not None:
-        owner = Scope(route.scope, delegated=True)
-        owner.substitute = route.substitute_in(obj)
+    if (popen := context.get_spawning_popen()) is not None:
+        # The file is out of our reach, so the place for attributes is made before it is known to be needed.
+        owner = StartingProcess(popen)
+        owner.postponed = []
+        obj = Call(operator.getitem, (obj, attributes.Trailer(pickler, owner)), 0)
     else:
-        owner = Owner() if (popen := context.get_spawning_popen()) is None else StartingProcess(popen)
-    _dump_for(owner, pickler, obj)
+        owner = _owner_of_thread(obj) if _thread.is_in_dumps else Stranger()
+    unbound = kinds.bind(table := pickler.dispatch_table, owner)
+    try:
+        _dump_before(pickler, obj)
+    except BaseException:
+        owner.discard()
+        raise
+    finally:
+        table.update(unbound)
+
+
+def _report_of(error: BaseException, obj: object) -> object:
+    """A feeder thread has nobody to raise to, so there the receiver gets this in place of the message. Else None."""
+    if isinstance(error, Exception) and (route := routes.find(None)) is not None:
+        return route.report_of_failure(obj)
+    if isinstance(error, PoolExhaustedError | HandleError) and _is_feeder_that_drops_failures():
+        return Call(_raise, error)
+    return None
 
 
 def _is_feeder_that_drops_failures() -> bool:
@@ -64,21 +163,11 @@ def _raise(error: Exception) -> NoReturn:
 
 
 def install() -> None:
-    standard_dumps = ForkingPickler.dumps.__func__  # type: ignore[attr-defined]
-
-    def dumps(cls: type, obj: object, protocol: int | None = None) -> Any:
-        """A feeder thread has nobody to raise to, so there the receiver gets the error in place of the message."""
-        try:
-            return standard_dumps(cls, obj, protocol)
-        except Exception as error:
-            if (route := routes.find(None)) is not None:
-                return standard_dumps(cls, route.report_of_failure(obj), protocol)
-            if isinstance(error, PoolExhaustedError | HandleError) and _is_feeder_that_drops_failures():
-                return standard_dumps(cls, Call(_raise, error), protocol)
-            raise
-
-    ForkingPickler.dump = _dump  # type: ignore[method-assign, assignment]
-    ForkingPickler.dumps = classmethod(dumps)  # type: ignore[method-assign, assignment]
+    ours: Any = _dumps if _is_standard(_dumps_before) else _dumps_of_a_library
+    # torch.compile finds a method again by its function's name.
+    _dump.__name__, ours.__name__ = "dump", "dumps"
+    ForkingPickler.dump = _dump  # type: ignore[method-assign]
+    ForkingPickler.dumps = classmethod(ours)  # type: ignore[method-assign, assignment]
     kinds.enter_forking_table()
 
 

@@ -1,8 +1,9 @@
-"""Torch's private parts by which we follow its DataLoader and its profiler."""
+"""Torch's private parts by which we follow its DataLoader and its profiler, and keep out of its compiler."""
 
 import importlib
 import sys
 from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -68,3 +69,24 @@ def follow_profiler(tell: Callable[[bool], None]) -> None:
 
     module._set_is_profiler_enabled = set_and_tell
     tell(is_profiling())
+
+
+@part("sending or receiving some kinds of tensor inside a torch.compile function may fail")
+def compiler_exemption() -> Callable[[CodeType], None]:
+    """Marks code that the compiler is to run as it is, with all that it calls.
+
+    ``torch.compiler.disable`` does the same, but it imports the compiler, which takes seconds, and slows each call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy((lambda: None).__code__, skip)
+    return lambda code: frames.set_code_exec_strategy(code, skip)
+
+
+def exempt_from_compiler(*modules: ModuleType) -> None:
+    """The compiler takes up any function that runs under a compiled one, and cannot follow those that pickle."""
+    if (exempt := compiler_exemption()) is not None:
+        for module in modules:
+            for function in vars(module).values():
+                if isinstance(function, FunctionType) and function.__globals__ is vars(module):
+                    exempt(function.__code__)

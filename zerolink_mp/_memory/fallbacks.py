@@ -31,6 +31,7 @@ class Fallback(enum.Enum):
     cuda_being_written = "a CUDA storage went torch's own way, because another thread kept writing to it"
     ray_carried = "tensors came through Ray's object store, because their sender's pool was out of reach"
     ray_copied = "a storage that could not be moved was copied into the pool for Ray"
+    bare_dump = "a storage went torch's own way, because a program pickled it with ForkingPickler(file).dump()"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

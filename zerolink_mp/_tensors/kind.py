@@ -1,4 +1,4 @@
-"""Tensors and storages as kinds of the codec: how each is sent (`sending`), split and stored."""
+"""Tensors and storages as kinds of the codec: how each is sent (`sending`), split and stored (`storing`)."""
 
 import functools
 from types import FunctionType
@@ -44,10 +44,13 @@ def _split_function(owner: Aside, function: FunctionType) -> Any:
 
 
 def install() -> None:
-    """Torch's reducers are named because a library may put them back, by running ``init_reductions()`` again."""
-    send, torchs = sending.reduce_tensor, torch_reductions.reduce_tensor
-    register(torch.Tensor, send=send, in_place_of=torchs, split=_split_tensor, store=storing.store_tensor)
-    register(torch.nn.Parameter, send=send)
+    """Torch's reducers are named because a library may put them back, by running ``init_reductions()`` again.
+
+    A library's own reducer for tensors stays, since its program may need it. Ours for storages then does the pooling.
+    """
+    send, torchs = sending.reduce_tensor, sending.torchs_reducer
+    register(torch.Tensor, send=send, in_place_of=torchs, yields=True, split=_split_tensor, store=storing.store_tensor)
+    register(torch.nn.Parameter, send=send, yields=True)
     torchs = torch_reductions.reduce_storage
     register(torch.UntypedStorage, send=sending.reduce_storage, in_place_of=torchs, split=_split_storage)
     register(torch.TypedStorage, split=lambda owner, storage: torch_reductions.reduce_typed_storage(storage))

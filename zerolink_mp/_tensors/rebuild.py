@@ -1,7 +1,7 @@
 """What a receiver runs. Pickles name these functions.
 
-Keep the names of `plain_tensor`, `strided_tensor` and `storage`. A receiver of another release then gets as far as the
-handle, and can say that its version differs.
+Keep the names of `plain_tensor`, `plain_parameter`, `strided_tensor` and `storage`. A receiver of another release then
+gets as far as the handle, and can say that its version differs.
 """
 
 from __future__ import annotations
@@ -29,6 +29,10 @@ def seal(device: devices.Device, lease: native.Lease | Any, start: int, end: int
 
 def plain_tensor(handle: bytes) -> torch.Tensor:
     return devices.host.receive_plain(handle)
+
+
+def plain_parameter(handle: bytes, requires_grad: bool) -> torch.nn.Parameter:
+    return torch.nn.Parameter(devices.host.receive_plain(handle), requires_grad)
 
 
 def storage(handle: bytes, device_name: str = "cpu", promise: bytes | None = None) -> torch.UntypedStorage:

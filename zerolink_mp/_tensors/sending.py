@@ -9,23 +9,40 @@ from torch.multiprocessing import reductions as torch_reductions
 
 from .._base.calls import Call, Reduced
 from .._base.extension import lib, native
-from .._codec import Owner, survey
+from .._codec import Owner, kinds
 from .._memory import home
 from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, layouts, rebuild
 
+_SURE_TO_PICKLE = frozenset({type(None), bool, int, float, str, bytes})
 
-def reduce_tensor(owner: Owner, tensor: torch.Tensor) -> Reduced:
-    if owner.substitute is not None:
-        tensor = owner.substitute(tensor)
+
+def _find_torchs_reducer() -> Any:
+    """None if a library has replaced it everywhere. A wrapper may have copied its name, but not its globals."""
+    candidates = torch_reductions.reduce_tensor, kinds.forking_table.get(torch.Tensor)
+    return next((found for found in candidates if getattr(found, "__globals__", None) is vars(torch_reductions)), None)
+
+
+torchs_reducer = _find_torchs_reducer()
+"""Torch's own ``reduce_tensor``. A wrapper that was never registered does not run under torch, so it must not here."""
+
+
+def reduce_tensor(owner: Owner, sent: torch.Tensor) -> Reduced:
+    if not (owner.may_pool or _is_pooled(sent)):
+        return _leave_to_torch(sent)
+    tensor = sent if owner.substitute is None else owner.substitute(sent)
     if (plain := devices.host.describe_if_plain(tensor)) is not None:
         return rebuild.plain_tensor, (owner.keep(*plain),)
     # Torch's own reducer takes the rarer kinds. It leaves their host storages to `reduce_storage`.
-    reduced = (tensor.is_leaf and _reduce_leaf(owner, tensor)) or torch_reductions.reduce_tensor(tensor)
-    return with_extras(reduced, tensor, {name: value for name, value in vars(tensor).items() if _can_send(value)})
+    reduced = (tensor.is_leaf and _reduce_leaf(owner, tensor)) or _reduce_by_torch(tensor)
+    return with_extras(reduced, tensor, vars(tensor) and _attributes_in_line(owner, sent, vars(tensor)))
 
 
 def reduce_storage(owner: Owner, storage: torch.UntypedStorage) -> Reduced:
+    if not (owner.may_pool or devices.of(storage).contains(storage)):
+        count_fallback(Fallback.bare_dump)
+        on_host = storage.device.type == "cpu"
+        return torch_reductions.reduce_storage(storage) if on_host else devices.of(storage).reduce_unpooled(storage)
     if not storage.nbytes() and devices.name_of(storage) in ("cpu", "cuda"):
         return rebuild.empty_storage, (storage.device,)
     return _reduce_pooled(owner, storage, (0, storage.nbytes())) or devices.of(storage).reduce_unpooled(storage)
@@ -48,6 +65,8 @@ def with_extras(reduced: Reduced, tensor: torch.Tensor, attributes: dict[str, An
 
 def _reduce_leaf(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     """None leaves the tensor to torch's reducer."""
+    if (reduced := _reduce_pooled_parameter(owner, tensor)) is not None:
+        return reduced
     if tensor.is_cpu and tensor.is_quantized:  # torch's reducer fails on these, and its ordinary pickle does not
         return tensor.detach().__reduce_ex__(4)  # type: ignore[no-any-return]
     if devices.of(tensor).pools_tensors:
@@ -59,6 +78,18 @@ def _reduce_leaf(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     if not (tensor.is_cpu or tensor.is_meta):
         count_fallback(Fallback.device)
     return None
+
+
+def _reduce_pooled_parameter(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+    """A short cut, by way of a plain view. A storage that has yet to move must not gain that second user."""
+    if type(tensor) is not torch.nn.Parameter or not (tensor.is_cpu and layouts.is_dense(tensor)):
+        return None
+    if not devices.host.contains(tensor.untyped_storage()):
+        return None
+    if (plain := devices.host.describe_if_plain(tensor.data)) is None:
+        return None
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    return rebuild.plain_parameter, (owner.keep(*plain), tensor.requires_grad)
 
 
 def _reduce_dense(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
@@ -89,9 +120,31 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
     return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
 
-def _can_send(attribute: object) -> bool:
-    """Torch drops all of a tensor's attributes, so one that cannot be pickled must not fail the send."""
-    tensors = survey(attribute, torch.Tensor)
-    if not (sendable := tensors is not None and all(tensor.is_leaf for tensor in tensors)):
-        count_fallback(Fallback.attribute_dropped)
-    return sendable
+def _attributes_in_line(owner: Owner, sent: torch.Tensor, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those that are sure to pickle. Torch drops all attributes, so the others are postponed, where they may fail."""
+    sure = {}
+    for name, value in tuple(attributes.items()):
+        if type(value) in _SURE_TO_PICKLE:
+            sure[name] = value
+        elif owner.postponed is not None:
+            owner.postponed.append((sent, name, value))
+        else:
+            count_fallback(Fallback.attribute_dropped)
+    return sure
+
+
+def _is_pooled(tensor: torch.Tensor) -> bool:
+    parts = filter(layouts.has_storage, layouts.components(tensor))
+    return any(devices.of(part).contains(part.untyped_storage()) for part in parts)
+
+
+def _leave_to_torch(tensor: torch.Tensor) -> Reduced:
+    """Only a conjugate or negative view names a function of ours, because torch would give it the wrong values."""
+    if not (tensor.is_cpu or tensor.is_meta):  # a host storage is counted when the pickler comes to it
+        count_fallback(Fallback.bare_dump)
+    reduced = tensor.detach().__reduce_ex__(4) if tensor.is_cpu and tensor.is_quantized else _reduce_by_torch(tensor)
+    return with_extras(reduced, tensor, {})
+
+
+def _reduce_by_torch(tensor: torch.Tensor) -> Reduced:
+    return (torchs_reducer or torch_reductions.reduce_tensor)(tensor)  # type: ignore[no-any-return]
