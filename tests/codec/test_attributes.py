@@ -84,7 +84,7 @@ def test_each_object_is_pickled_once_and_keeps_its_identity(carry):
 
 
 def test_attribute_may_be_later_in_the_message_or_bring_tensors_with_attributes(carry):
-    later, first = {"a": 1}, tensor_with()
+    later, first = {"a": [1]}, tensor_with()
     first.mask, first.later = tensor_with(back=first, deeper=[tensor_with(label=("x", 1))]), later
     got, got_later = carry([first, later])
     assert (got.later is got_later, got.mask.back is got, got.mask.deeper[0].label) == (True, True, ("x", 1))
@@ -107,7 +107,7 @@ def test_long_chain_of_attributes_arrives(carry):
     ids=["lock", "fails on arrival", "non-leaf", "queue"],
 )
 def test_bad_attribute_takes_no_other_with_it(carry, make):
-    shared = {"key": "value"}
+    shared = {"key": ["value"]}
     got = carry(tensor_with(before=shared, bad=[shared, "text", torch.ones(2), make()], after=[shared, "text"]))
     assert (vars(got), dropped()) == ({"before": shared, "after": [shared, "text"]}, 1)
     assert got.after[0] is got.before
@@ -115,8 +115,8 @@ def test_bad_attribute_takes_no_other_with_it(carry, make):
 
 def test_attribute_that_shares_an_object_with_one_that_did_not_load_gets_no_other_object():
     inner = ["inner"]
-    got = send_to_self(tensor_with(bad=[inner, FailsOnArrival()], dependent=[inner], a=(good := [1]), b=[good]))
-    assert (vars(got), dropped()) == ({"a": [1], "b": [[1]]}, 2)
+    got = send_to_self(tensor_with(bad=[inner, FailsOnArrival()], dependent=[inner], a=(good := {1}), b=[good]))
+    assert (vars(got), dropped()) == ({"a": {1}, "b": [{1}]}, 2)
 
 
 def test_dropped_attribute_moves_no_tensor_and_hands_out_no_descriptor():
@@ -141,19 +141,27 @@ def test_connection_as_an_attribute_arrives():
 
 def test_object_that_cannot_be_pickled_is_not_walked_for_each_tensor(carry):
     trainer = [Counted("walked"), threading.Lock()]
-    got = carry([tensor_with(context={"trainer": trainer}, fine=[number]) for number in range(50)])
-    assert [vars(tensor) for tensor in got] == [{"fine": [number]} for number in range(50)]
+    got = carry([tensor_with(context={"trainer": trainer}, fine={number}) for number in range(50)])
+    assert [vars(tensor) for tensor in got] == [{"fine": {number}} for number in range(50)]
     assert pickled["walked"] <= 2
 
 
+def test_attribute_that_is_nested_too_deeply_takes_no_other_with_it():
+    deep = None
+    for _ in range(20_000):
+        deep = [None, deep]
+    got = send_to_self(tensor_with(first=[deep], second=[deep], fine=[[None]]))
+    assert vars(got) == {"fine": [[None]]}
+
+
 def test_attributes_follow_a_message_that_ends_in_a_large_buffer(carry):
-    got, array, blob = carry((tensor_with(tags=["a"]), np.arange(MIB), bytes(MIB)))
-    assert (got.tags, array.sum(), blob) == (["a"], MIB * (MIB - 1) // 2, bytes(MIB))
+    got, array, blob = carry((tensor_with(tags={"a"}), np.arange(MIB), bytes(MIB)))
+    assert (got.tags, array.sum(), blob) == ({"a"}, MIB * (MIB - 1) // 2, bytes(MIB))
 
 
 class Holder:
     def __init__(self):
-        self.tensor = tensor_with(made_in=["sender"])
+        self.tensor = tensor_with(made_in={"sender"})
 
     def __setstate__(self, state):
         vars(self).update(state)
@@ -178,5 +186,5 @@ def test_queues_as_attributes_go_to_a_starting_process():
 
 
 def test_bare_dump_of_a_pooled_tensor_keeps_the_simple_attributes():
-    ForkingPickler(file := io.BytesIO()).dump(mp.share(tensor_with(label="cat", boxes=[1])))
-    assert (vars(ForkingPickler.loads(file.getvalue())), dropped()) == ({"label": "cat"}, 1)
+    ForkingPickler(file := io.BytesIO()).dump(mp.share(tensor_with(label="cat", box=[1, 2], mask=torch.ones(2))))
+    assert (vars(ForkingPickler.loads(file.getvalue())), dropped()) == ({"label": "cat", "box": [1, 2]}, 1)

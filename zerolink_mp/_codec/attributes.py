@@ -53,6 +53,8 @@ class _Careful(_Piece, pickle._Pickler):
     def save(self, obj: object, save_persistent_id: bool = True) -> None:
         try:
             super().save(obj, save_persistent_id)  # type: ignore[misc, unused-ignore]
+        except RecursionError:  # which is no fault of the object that it happens at
+            raise
         except Exception:
             self.packer.unpicklable[id(obj)] = obj
             raise

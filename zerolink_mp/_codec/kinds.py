@@ -21,7 +21,7 @@ by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
 classes: tuple[type, ...] = ()
 """The keys of `entries`, in a form that another thread's `register` does not change under a loop."""
 
-is_in_forking_table = False
+_in_forking_table = False
 _yielding: set[type] = set()
 
 
@@ -58,7 +58,7 @@ def register(
         entries[cls] = functools.partial(_send_by_outbox, send)
         senders.update({entry: send for entry in (entries[cls], in_place_of) if entry})
         classes = tuple(entries)
-        if is_in_forking_table:
+        if _in_forking_table:
             _enter(cls)
     for way, reducer in {"send": send_on_queue, "split": split, "store": store}.items():
         if reducer is not None:
@@ -80,13 +80,13 @@ def _enter(cls: type) -> None:
 
 def enter_forking_table() -> None:
     """From now on ForkingPickler uses the kinds, those that are registered later too."""
-    global is_in_forking_table
-    is_in_forking_table = True
+    global _in_forking_table
+    _in_forking_table = True
     restore_forking_table()
 
 
 def restore_forking_table() -> None:
     """Puts our entries back over torch's, if they were there before."""
-    if is_in_forking_table:
+    if _in_forking_table:
         for cls in classes:
             _enter(cls)

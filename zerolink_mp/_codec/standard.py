@@ -53,36 +53,35 @@ def _dumps(cls: Any, obj: object, protocol: int | None = None, _owner: Owner | N
     """Becomes ``ForkingPickler.dumps``. Every message of every standard channel pays for each line here."""
     owner, file = _owner, io.BytesIO()
     try:
-        if cls.__init__ is _standard_init and cls.dump is _dump:
-            entries, common = cls._extra_reducers, cls._copyreg_dispatch_table
+        if cls.__init__ is not _standard_init or cls.dump is not _dump:
+            owner = owner or _owner_of_thread(obj)
+            _dump_altered(cls(file, protocol), obj, owner, file)
+            return file.getbuffer()
+        entries, common = cls._extra_reducers, cls._copyreg_dispatch_table
 
-            def send(item: object) -> Any:
-                nonlocal owner
-                if (sender := kinds.senders.get(entry := entries[type(item)])) is None:
-                    return entry(item)
-                if owner is None:
-                    owner = _owner_of_thread(obj)
-                if owner.postponed is None:
-                    owner.postponed = []
-                return sender(owner, item)
+        def send(item: object) -> Any:
+            nonlocal owner
+            if (sender := kinds.senders.get(entry := entries[type(item)])) is None:
+                return entry(item)
+            if owner is None:
+                owner = _owner_of_thread(obj)
+            if owner.postponed is None:
+                owner.postponed = []
+            return sender(owner, item)
 
-            if entries is kinds.forking_table and kinds.is_in_forking_table:
-                # The table that __init__ makes. Starting from a copy of the larger one saves more than the rest costs.
-                table = entries.copy()
-                table |= common
-                if len(table) != len(entries) + len(common):
-                    table |= entries
-                for kind in kinds.classes:
-                    if kind in entries:
-                        table[kind] = send
-                _init_pickler(pickler := _new_pickler(cls), file, protocol)
-                pickler.dispatch_table = table
-                _dump_pickler(pickler, obj)
-                if owner is not None and owner.postponed:
-                    attributes.append(pickler, owner, file)
-                return file.getbuffer()
-        owner = owner or _owner_of_thread(obj)
-        _dump_altered(cls(file, protocol), obj, owner, file)
+        # The table that __init__ would make. Starting from a copy of the larger one saves more than our own work costs.
+        table = entries.copy()
+        table |= common
+        if len(table) != len(entries) + len(common):
+            table |= entries
+        for kind in kinds.classes:
+            if kind in entries:
+                table[kind] = send
+        _init_pickler(pickler := _new_pickler(cls), file, protocol)
+        pickler.dispatch_table = table
+        _dump_pickler(pickler, obj)
+        if owner is not None and owner.postponed:
+            attributes.append(pickler, owner, file)
         return file.getbuffer()
     except BaseException as error:
         if owner is not None:
@@ -121,7 +120,7 @@ def dumps(obj: object, owner: Owner) -> memoryview:
 
 
 def _dump(pickler: Any, obj: object) -> None:
-    """Becomes ``ForkingPickler.dump``. The standard library calls it only to start a process."""
+    """Becomes ``ForkingPickler.dump``. Apart from ``dumps``, the standard library calls it only to start a process."""
     if hasattr(pickler, "_zerolink_has_owner"):
         _dump_before(pickler, obj)
         return

@@ -14,7 +14,8 @@ from .._memory import home
 from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, layouts, rebuild
 
-_SURE_TO_PICKLE = frozenset({type(None), bool, int, float, str, bytes})
+_BASIC = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
+_FEW = 32
 
 
 def _find_torchs_reducer() -> Any:
@@ -120,11 +121,18 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
     return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
 
+def _is_sure_to_pickle(value: Any) -> bool:
+    """A basic value, or a few of them in a container. More would make this check slow when many tensors share one."""
+    if (cls := type(value)) not in (tuple, list, dict, torch.Size):
+        return cls in _BASIC
+    return len(value) <= _FEW and _BASIC.issuperset(map(type, (*value, *value.values()) if cls is dict else value))
+
+
 def _attributes_in_line(owner: Owner, sent: torch.Tensor, attributes: dict[str, Any]) -> dict[str, Any]:
     """Those that are sure to pickle. Torch drops all attributes, so the others are postponed, where they may fail."""
     sure = {}
     for name, value in tuple(attributes.items()):
-        if type(value) in _SURE_TO_PICKLE:
+        if _is_sure_to_pickle(value):
             sure[name] = value
         elif owner.postponed is not None:
             owner.postponed.append((sent, name, value))
