@@ -225,7 +225,7 @@ class Logging(Dataset):
     def __getitem__(self, i):
         if i == 0:
             threading.setprofile(self.hold_up)
-            self.log.put("started")
+            self.log.put(torch.empty(0))  # a feeder looks only when it meets a tensor
             assert self.looking.wait(PATIENCE_S)
         if i == 2:
             wait_until(lambda: home().figures().counters[lib.ZL_TENSORS_SENT] == 2)
@@ -236,5 +236,5 @@ class Logging(Dataset):
 def test_another_queues_feeder_does_not_free_the_unread_batches():
     dataset, fork = Logging(), multiprocessing.get_context("fork")
     batches = iter(load(dataset, fork, num_workers=1, prefetch_factor=3))
-    assert dataset.log.get(timeout=PATIENCE_S) == "started"
+    assert dataset.log.get(timeout=PATIENCE_S).shape == (0,)
     assert [values_in(batch) for batch in batches] == [[0], [1], [2]]
