@@ -1,8 +1,8 @@
 """The standard process pool. The tensors of its unread tasks and results are let go when it is terminated."""
 
-import contextlib
 import functools
 import multiprocessing.pool
+import threading
 from typing import Any
 
 from .._base.extension import lib
@@ -15,8 +15,9 @@ class Pool(multiprocessing.pool.Pool):
 
     def _setup_queues(self) -> None:
         self._inqueue, self._outqueue = SimpleQueue(ctx=self._ctx), SimpleQueue(ctx=self._ctx)
-        # A thread of the pool's own writes all the tasks, on behalf of their callers. So it needs no lock.
-        self._quick_put = functools.partial(self._inqueue._send, lock=contextlib.nullcontext(), delegated=True)
+        # A thread of the pool's own writes all the tasks, on behalf of their callers. So nobody contends for
+        # this lock, which is quicker to enter than a null context.
+        self._quick_put = functools.partial(self._inqueue._send, lock=threading.Lock(), delegated=True)
         self._quick_get = self._outqueue._reader.recv  # type: ignore[attr-defined]
 
     @classmethod
