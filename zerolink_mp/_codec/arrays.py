@@ -21,10 +21,11 @@ def install() -> None:
         in memory, and make a small one a view of the pickle.
         """
         if type(array) is numpy.ndarray and array.nbytes > _OWNING_BYTES and array.dtype.isnative:
-            if not array.flags.forc and array.dtype.kind in "biufc" and pickle.DEFAULT_PROTOCOL < 5:
+            if (flags := array.flags).forc:
+                if flags.writeable:
+                    return array.__reduce_ex__(5)
+            elif array.dtype.kind in "biufc" and pickle.DEFAULT_PROTOCOL < 5:
                 return array.copy("C").__reduce_ex__(5)
-            if array.flags.forc and array.flags.writeable:
-                return NotImplemented
         return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
     register(numpy.ndarray, send_on_queue=reduce)
