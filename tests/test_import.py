@@ -31,7 +31,7 @@ def test_import_starts_nothing_and_prints_nothing():
 
 
 CHANGED_BY_IMPORT = """
-    import inspect, multiprocessing.queues, multiprocessing.spawn, sys, warnings
+    import inspect, multiprocessing.popen_fork, multiprocessing.queues, multiprocessing.spawn, sys, warnings
     from multiprocessing.reduction import ForkingPickler
     import torch
 

@@ -1,13 +1,16 @@
-"""Torch's private parts by which we follow its DataLoader and its profiler."""
+"""Torch's private parts by which we follow its DataLoader and its profiler, and keep out of its compiler."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from .probe import expect, part
+from .tensors import compiler_exemption
 
 
 @part("the DataLoader hook leaves the stacking of samples to torch")
@@ -62,9 +65,19 @@ def follow_profiler(tell: Callable[[bool], None]) -> None:
         return
     set_enabled = module._set_is_profiler_enabled
 
+    @functools.wraps(set_enabled)
     def set_and_tell(enable: bool) -> None:
         set_enabled(enable)
         tell(enable)
 
     module._set_is_profiler_enabled = set_and_tell
     tell(is_profiling())
+
+
+def exempt_from_compiler(*modules: ModuleType) -> None:
+    """The compiler takes up any function that runs under a compiled one, and cannot follow those that pickle."""
+    if (exempt := compiler_exemption()) is not None:
+        for module in modules:
+            for function in vars(module).values():
+                if isinstance(function, FunctionType) and function.__globals__ is vars(module):
+                    exempt(function)

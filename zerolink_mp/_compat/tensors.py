@@ -50,7 +50,10 @@ def repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, *layout: Any) -
         tensor.set_(storage, *layout)
 
 
-@part("a pooled storage with a NumPy array cannot be resized, and its tensor must not be used after a refused out=")
+@part(
+    "sending some kinds of tensor inside torch.compile may fail, a pooled storage with a NumPy array cannot be "
+    "resized, and its tensor must not be used after a refused out="
+)
 def compiler_exemption() -> Any:
     """Returns what makes a function run as it is, with all that it calls, when compiled code falls back on Python.
 

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 from .._base.calls import Call, Reduced
 from .._base.extension import native
 from .._memory import collect, home, slabs, statistics
-from .._tensors import devices, layouts
+from .._tensors import devices, layouts, sending
 from . import _allocator, _gpus, _pinning, _placement, _segments, _transfer
 
 
@@ -35,7 +35,7 @@ class Gpus(devices.Device):
 
         That tensor is reduced here and now. If it were left to the pickler, our own reducer would get it.
         """
-        function, arguments = torch.multiprocessing.reductions.reduce_tensor(layouts.bytes_of(storage))
+        function, arguments = sending.reduce_by_torch(layouts.bytes_of(storage))
         return torch.Tensor.untyped_storage, (Call(function, *arguments),)
 
     def configure(self, fields: dict[str, int], ordinal: int) -> None:
