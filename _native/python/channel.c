@@ -438,7 +438,7 @@ int zl_install_channels(PyObject *module) {
     static PyMemberDef members[] = {
         {"lease", T_OBJECT, offsetof(channel_t, lease), READONLY, NULL},
         {"bell", T_INT, offsetof(channel_t, port.bell), READONLY, NULL},
-        {"ringer", T_INT, offsetof(channel_t, port.ringer), READONLY, NULL},
+        {"ringer", T_INT, offsetof(channel_t, port.ringer), 0, NULL},
         {"reader_closed", T_BOOL, offsetof(channel_t, reader_closed), 0, NULL},
         {0},
     };

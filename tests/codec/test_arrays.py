@@ -156,3 +156,10 @@ def test_attribute_of_a_tensor_may_refill_a_bytearray():
     tensor.later = ByReduce(scratch, 1)
     queue.put([scratch, tensor])
     assert set(queue.get()[0]) == {0}
+
+
+@pytest.mark.parametrize("count", [30_000, 20_000_000])
+def test_array_over_a_tensor_is_read_before_that_tensor_moves(count):
+    queue, tensor = mp.Queue(), torch.ones(count)
+    queue.put((np.from_dlpack(tensor), tensor))
+    assert queue.get()[0].all()

@@ -1,8 +1,10 @@
 """A tensor's attributes travel if they can. They never fail a send or a receipt, and nothing is pickled twice."""
 
 import collections
+import copy
 import io
 import multiprocessing
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -10,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
-from support import MIB, PATIENCE_S, dumps, finish, send_to_self, start, values_in
+from support import MIB, PATIENCE_S, dumps, finish, kept, send_to_self, start, values_in
 
 import zerolink_mp as mp
 
@@ -114,7 +116,7 @@ def test_bad_attribute_takes_no_other_with_it(carry, make):
 
 
 def test_attribute_that_shares_an_object_with_one_that_did_not_load_gets_no_other_object():
-    inner = ["inner"]
+    inner = {"inner"}
     got = send_to_self(tensor_with(bad=[inner, FailsOnArrival()], dependent=[inner], a=(good := {1}), b=[good]))
     assert (vars(got), dropped()) == ({"a": {1}, "b": [{1}]}, 2)
 
@@ -188,3 +190,51 @@ def test_queues_as_attributes_go_to_a_starting_process():
 def test_bare_dump_of_a_pooled_tensor_keeps_the_simple_attributes():
     ForkingPickler(file := io.BytesIO()).dump(mp.share(tensor_with(label="cat", box=[1, 2], mask=torch.ones(2))))
     assert (vars(ForkingPickler.loads(file.getvalue())), dropped()) == ({"label": "cat", "box": [1, 2]}, 1)
+
+
+class Slow:
+    """An alarm goes off, once, while this is pickled or loaded."""
+
+    def __init__(self, when):
+        self.when = when
+
+    def __reduce__(self):
+        ring_if(self.when == "pickled")
+        return ring_if, (self.when == "loaded",)
+
+
+def ring_if(condition):
+    if condition and kept.pop("alarm", False):
+        signal.raise_signal(signal.SIGALRM)
+    return "whole"
+
+
+@pytest.mark.parametrize("when", ["pickled", "loaded"])
+def test_signal_handlers_exception_is_not_taken_for_a_bad_attribute(when):
+    def time_out(number, frame):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, time_out)
+    queue, tensor, kept["alarm"] = mp.Queue(), torch.ones(2), True
+    tensor.slow = Slow(when)
+    with pytest.raises(TimeoutError):
+        queue.put(tensor)
+        queue.get()
+    if when == "pickled":
+        queue.put(tensor)
+    assert (queue.get_nowait().slow, queue.qsize()) == ("whole", 0)
+
+
+class Eager:
+    def __setstate__(self, state):
+        self.seen = state["tensor"].meta
+
+
+def test_small_nested_attribute_is_there_when_its_container_is_loaded():
+    (eager := Eager()).tensor = torch.ones(2)
+    eager.tensor.meta = {"sizes": [1, (2, 3)]}
+    assert send_to_self(eager).seen == {"sizes": [1, (2, 3)]}
+
+
+def test_tensor_behind_an_array_can_be_copied():
+    assert values_in(copy.deepcopy(mp.empty(3).fill_(2).numpy().base)) == [2]

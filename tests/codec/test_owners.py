@@ -38,10 +38,12 @@ def test_dropped_queue_returns_its_unread_messages(fork, name):
     wait_for_live_bytes(0)
 
 
-def test_closed_queue_returns_its_unread_messages():
+@pytest.mark.parametrize("calls", [("close", "cancel_join_thread"), ("cancel_join_thread", "close")])
+def test_abandoned_queue_returns_its_unread_messages(calls):
     queue = mp.Queue()
     queue.put(megabyte())
-    queue.close()
+    for call in calls:
+        getattr(queue, call)()
     wait_for_live_bytes(0)
 
 

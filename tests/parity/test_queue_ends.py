@@ -182,3 +182,20 @@ def test_queue_takes_two_descriptors_and_one_without_its_writer(fork):
     assert count() == before + 2
     other._writer.close()
     assert count() == before + 1
+
+
+def read_backlog_and_answer(queue, count):
+    assert [len(queue.get(timeout=PATIENCE_S)) for _ in range(count)] == [100_000] * count
+    assert_open(queue)
+    queue.put("still open")
+    assert queue.get(timeout=PATIENCE_S) == "still open"
+
+
+@pytest.mark.parametrize("name", ["Queue", "JoinableQueue"])
+def test_child_that_starts_after_close_reads_the_backlog(quick_ctx, name):
+    queue = getattr(quick_ctx, name)()
+    for _ in range(3):
+        queue.put(bytes(100_000))
+    queue.close()
+    finish(start(quick_ctx, read_backlog_and_answer, queue, 3))
+    queue.join_thread()

@@ -13,10 +13,10 @@ from multiprocessing import connection, context, reduction, util
 from types import GenericAlias
 from typing import Any, cast
 
+from .._base import handlers
 from .._base.extension import lib, native
 from .._codec import Block, Message, Scope, encode_in_parts, routes, standard
 from .._memory.pool import MemoryPool
-from . import handlers
 from .ends import Reader, Writer
 
 _NOT_ASKED: Any = object()
@@ -57,6 +57,7 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
     _thread = None
+    _closed_with_backlog = _join_cancelled = False
 
     def __init__(self, maxsize: int = 0, *, ctx: Any = None) -> None:
         self._maxsize = min(operator.index(maxsize), _UNBOUNDED) if maxsize > 0 else _UNBOUNDED
@@ -70,16 +71,20 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         util.register_after_fork(self, Queue._after_fork)
 
     def _after_fork(self) -> None:
-        self._closed = False
+        # The standard queue's feeder would still be writing that backlog, so a new child would get the write end.
+        if self._closed_with_backlog and isinstance(self._channel, native.Channel):
+            self._channel.ringer = os.open(f"/proc/self/fd/{self._channel.bell}", os.O_WRONLY | os.O_NONBLOCK)
+        self._closed = self._closed_with_backlog = self._join_cancelled = False
         self._route: routes.Route | None = _NOT_ASKED  # a process knows it by the time of its first put()
 
     def __getstate__(self) -> Any:
         context.assert_spawning(self)
         pipe = [reduction.DupFd(end) for end in (self._channel.bell, self._channel.ringer) if end >= 0]
-        return self._maxsize, Block(self._channel.lease, lib.ZL_QUEUE), pipe, self._reader.closed
+        block = Block(self._channel.lease, lib.ZL_QUEUE)
+        return self._maxsize, block, pipe, self._reader.closed, self._closed_with_backlog
 
     def __setstate__(self, state: Any) -> None:
-        self._maxsize, lease, inherited, reader_closed = state
+        self._maxsize, lease, inherited, reader_closed, self._closed_with_backlog = state
         pipe = [end.detach() for end in inherited]
         for end in pipe:
             os.set_inheritable(end, False)
@@ -131,12 +136,18 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def _mark_closed(self) -> None:
         # The standard queue's ends are closed by its feeder thread, which a process has only after a put().
         if not self._closed and self._route is not _NOT_ASKED:
+            self._closed_with_backlog = not self._writer.closed and self._channel.length() > 0
             self._channel.close_writer()
         self._closed = True
 
     def close(self) -> None:
         self._mark_closed()
-        if isinstance(self._channel, native.Channel) and (unread := self._channel.length()):
+        self._discard_if_abandoned()
+
+    def _discard_if_abandoned(self) -> None:
+        """Closing alone does not give up the unread items: a child that is started later can still read them."""
+        abandoned = self._closed and self._join_cancelled and isinstance(self._channel, native.Channel)
+        if abandoned and (unread := self._channel.length()):
             lease = self._channel.lease
             if not MemoryPool(lease.pool).is_shared(lease.block):
                 # No other process has the queue, so let its messages go. A thread inside get() keeps its own reference.
@@ -147,13 +158,13 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         assert self._closed, f"Queue {self!r} not closed"
 
     def cancel_join_thread(self) -> None:
-        """Nothing is ever waiting to be flushed."""
+        self._join_cancelled = True
+        self._discard_if_abandoned()
 
 
 class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignore[type-arg]
-    def close(self) -> None:
+    def _discard_if_abandoned(self) -> None:
         """Keeps the queue, because `join` and `task_done` still work."""
-        self._mark_closed()
 
     def task_done(self) -> None:
         self._channel.task_done()

@@ -14,6 +14,7 @@ import pickle
 from types import FunctionType
 from typing import Any
 
+from .._base import handlers
 from .._base.calls import Call, Reduced
 from .._memory.fallbacks import Fallback, count_fallback
 from . import kinds
@@ -99,7 +100,9 @@ class _Packer:
         try:
             structure, structure_memo = self._dump(value, deferred)
             effects, effects_memo = self._dump([obj for _, obj in deferred.values()], None) if deferred else (b"", {})
-        except Exception:
+        except Exception as error:
+            if handlers.raised(error):
+                raise
             self._owner.discard(handle_count)
             self.unpicklable[id(value)] = value
             return None
@@ -173,6 +176,8 @@ def unpack(from_message: list[object], packed: list[tuple[_Place, str, tuple[byt
             value = _load(structure, memos, _load(effects, memos, []))
             # What the receiver's own __setstate__ has set stays, as it does under torch.
             vars(memos[number][index]).setdefault(name, value)
-        except Exception:
+        except Exception as error:
+            if handlers.raised(error):
+                raise
             memos += [{}] * (memo_count - len(memos))
             count_fallback(Fallback.attribute_dropped)

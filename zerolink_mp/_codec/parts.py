@@ -39,6 +39,13 @@ def _pickling_only_reads(cls: type) -> bool:
     return all(_only_reads(getattr(cls, name, None)) for name in _HOOKS)
 
 
+def _owns_memory(part: Any) -> bool:
+    source: Any = memoryview(part).obj
+    while (base := getattr(source, "base", None)) is not None:
+        source = base
+    return type(source) is bytearray or getattr(getattr(source, "flags", None), "owndata", False)
+
+
 class _Parts(dict[type, Callable[[Any], Any]]):
     """Both the pickler's file and its table of reducers, which fills as types are met.
 
@@ -74,6 +81,9 @@ class _Parts(dict[type, Callable[[Any], Any]]):
     def __missing__(self, cls: type) -> Callable[[Any], Any]:
         entry = forking_table.get(cls) or copyreg.dispatch_table.get(cls)
         if entry in senders:
+            # A send may move a storage, and so free the memory under an array that does not own it.
+            if not all(_owns_memory(self.parts[index]) for index in self.borrowed):
+                self.copy_borrowed()
             if self.owner.postponed is None:
                 self.owner.postponed = []
             self[cls] = entry = MethodType(senders[entry], self.owner)

@@ -114,6 +114,16 @@ def _guard_move_out(original: Method) -> Method:
     return move_out
 
 
+class _Kept:
+    """Keeps memory for the tensor behind an array. A copy of that tensor has memory of its own, and gets None."""
+
+    def __init__(self, keeper: object) -> None:
+        self.keeper = keeper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def _stay_resizable(original: Method) -> Method:
     """Torch protects an array by making its storage unresizable, which is not safe for a storage among other blocks.
 
@@ -131,7 +141,7 @@ def _stay_resizable(original: Method) -> Method:
         # If it is not resizable now, an array that did not come through here may count on that.
         was_resizable, array = storage.resizable(), original(self, *args, **kwargs)
         if not (self.is_conj() or self.is_neg()):  # else the array is over a copy
-            array.base._zerolink_keeper = keeper
+            array.base._zerolink_keeper = _Kept(keeper)
         if was_resizable:
             native.make_resizable(storage)
         return array

@@ -15,7 +15,7 @@ from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, layouts, rebuild
 
 _BASIC = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
-_FEW = 32
+_FEW = 66
 
 
 def _find_torchs_reducer() -> Any:
@@ -122,10 +122,14 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
 
 
 def _is_sure_to_pickle(value: Any) -> bool:
-    """A basic value, or a few of them in a container. More would make this check slow when many tensors share one."""
-    if (cls := type(value)) not in (tuple, list, dict, torch.Size):
-        return cls in _BASIC
-    return len(value) <= _FEW and _BASIC.issuperset(map(type, (*value, *value.values()) if cls is dict else value))
+    """A basic value, or a few of them in containers. More would make this check slow when many tensors share one."""
+    found = [value]
+    for item in found:
+        if (cls := type(item)) in (tuple, list, dict, torch.Size) and len(found) + len(item) <= _FEW:
+            found += (*item, *item.values()) if cls is dict else item
+        elif cls not in _BASIC:
+            return False
+    return True
 
 
 def _attributes_in_line(owner: Owner, sent: torch.Tensor, attributes: dict[str, Any]) -> dict[str, Any]:

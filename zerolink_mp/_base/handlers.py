@@ -25,6 +25,8 @@ def _code_of(handler: object) -> CodeType | None:
 
 def _is_handlers(frame: FrameType) -> bool:
     """A handler may have replaced itself, or rebound its arguments, so either of two signs is enough."""
+    if str(frame.f_globals.get("__name__")).startswith("zerolink_mp."):
+        return False  # and reading the variables of the frame that has caught the error would make a cycle with it
     names, rest_name, _, values = inspect.getargvalues(frame)
     rest = values.get(rest_name) if rest_name else None
     arguments = [*map(values.get, names), *(rest if type(rest) is tuple else ())]
