@@ -4,6 +4,7 @@ import os
 import pickle
 import pickletools
 import random
+import socket
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -12,6 +13,7 @@ from support import MIB, Peer, dumps, fill, keep, kept, kill, read, script, send
 
 import zerolink_mp as mp
 from zerolink_mp import _memory
+from zerolink_mp._memory import discovery, home
 
 NOBODY = 65534
 
@@ -164,3 +166,18 @@ def test_another_users_process_cannot_join(fork, peer):
             other_user.call(load_and_keep, message)
         same_user.call(load_and_keep, message)
         assert same_user.call(read, "tensor") == [1]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: os.open("/", os.O_RDONLY), lambda: socket.socket().detach()], ids=["folder", "socket"]
+)
+def test_descriptor_that_is_reused_while_we_look_at_it_is_passed_over(make):
+    fd, other = os.dup(home().descriptor()), make()
+
+    def reuse_after_the_first_look(link):
+        os.dup2(other, fd)
+        return "zerolink" in link
+
+    assert discovery.reopen(f"/proc/self/fd/{fd}", reuse_after_the_first_look) is None
+    os.close(fd)
+    os.close(other)

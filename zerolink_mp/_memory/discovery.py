@@ -46,19 +46,19 @@ def reopen(path: str, is_wanted: Callable[[str], bool], mode: int | None = None)
     try:
         if not is_wanted(os.readlink(path)):
             return None
-        fd = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY)
+        # The other process may reuse the descriptor's number at any moment, for a folder, a socket or a device. So
+        # take hold of the file without opening it, and look again.
+        found = os.open(path, os.O_PATH | os.O_CLOEXEC)
     except (FileNotFoundError, ProcessLookupError):
         return None
-    accepted = False
     try:
-        if (file := os.fstat(fd)).st_uid != os.geteuid():
+        if not is_wanted(os.readlink(own_path := f"/proc/self/fd/{found}")):
+            return None
+        if (file := os.fstat(found)).st_uid != os.geteuid():
             raise PermissionError(f"{path} belongs to another user")
-        # Read the link again: the other process may have reused the descriptor's number before we opened it.
-        accepted = mode in (None, file.st_mode) and is_wanted(os.readlink(f"/proc/self/fd/{fd}"))
+        return os.open(own_path, os.O_RDWR | os.O_CLOEXEC) if mode in (None, file.st_mode) else None
     finally:
-        if not accepted:
-            os.close(fd)
-    return fd if accepted else None
+        os.close(found)
 
 
 def open_at(path: str, pool_id: int) -> int | None:
