@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import zerolink_mp as mp
 from zerolink_mp._base import tracing
-from zerolink_mp._codec import Encoder, standard
+from zerolink_mp._codec import parts, standard
 from zerolink_mp._timings import Timings
 from zerolink_mp.profiler import profile, span
 
@@ -183,7 +183,7 @@ def test_each_profile_has_only_what_happened_while_it_ran():
 
 
 def wrapped_functions():
-    return [dict(vars(owner)) for owner in (ForkingPickler, Connection, Encoder)], standard.dumps
+    return [dict(vars(owner)) for owner in (ForkingPickler, Connection, parts._Pickler)], standard.dumps
 
 
 def test_nothing_is_left_on_the_path_afterwards(monkeypatch):

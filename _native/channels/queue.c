@@ -170,10 +170,7 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_queue_t *queue = queue_of(port);
     prefetch_trail(port);
     if (!ZL_PEEK(queue->length) && !zl_queue_length(port)) {
-        if (ZL_PEEK(queue->watched) && zl_try_lock(pool)) {
-            set_bell(port, queue);
-            zl_unlock(pool);
-        }
+        if (ZL_PEEK(queue->watched)) zl_queue_watch(port); /* puts a wrong bell right, without waiting */
         return ZL_AGAIN;
     }
     zl_status_t status = zl_lock_as_member(pool);

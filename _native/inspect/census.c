@@ -26,10 +26,6 @@ static bool copy_header_and_members(zl_pool_t *glimpse, const zl_pool_t *pool, u
         memcmp(header->departed_counters, pool->header->departed_counters, sizeof header->departed_counters));
 }
 
-static uint64_t hold_bytes(const zl_pool_t *pool) {
-    return zl_round_up(pool->header->blocks_end, ZL_STEP_RECORDS) / ZL_STEP_RECORDS * ZL_STEP_HOLD_BYTES;
-}
-
 zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     uint32_t members_end = (uint32_t)zl_min(zl_max(ZL_PEEK(pool->header->members_end), 1), ZL_MAX_MEMBERS);
     zl_pool_t *glimpse = malloc(sizeof *glimpse);
@@ -53,7 +49,7 @@ zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
     header->blocks_end = (uint32_t)zl_min(zl_max(header->blocks_end, 1), pool->max_blocks);
     header->tickets_end = (uint32_t)zl_min(zl_max(header->tickets_end, 1), pool->max_tickets);
     /* Only the owner of the real lock may map the tables in their place. */
-    glimpse->holds = zl_open_aperture(pool, pool->holds, hold_bytes(glimpse));
+    glimpse->holds = zl_open_aperture(pool, pool->holds, zl_hold_bytes(header->blocks_end));
     glimpse->blocks = zl_open_aperture(pool, pool->blocks, header->blocks_end * sizeof(zl_block_t));
     glimpse->tickets = zl_open_aperture(pool, pool->tickets, header->tickets_end * sizeof(zl_ticket_t));
     glimpse->original = pool;
@@ -64,7 +60,7 @@ zl_pool_t *zl_glimpse(const zl_pool_t *pool) {
 
 void zl_free_glimpse(zl_pool_t *glimpse) {
     if (glimpse->original) {
-        zl_close_aperture(glimpse->holds, hold_bytes(glimpse));
+        zl_close_aperture(glimpse->holds, zl_hold_bytes(glimpse->header->blocks_end));
         zl_close_aperture(glimpse->blocks, glimpse->header->blocks_end * sizeof(zl_block_t));
         zl_close_aperture(glimpse->tickets, glimpse->header->tickets_end * sizeof(zl_ticket_t));
     }

@@ -265,13 +265,18 @@ typedef struct zl_geometry {
     uint32_t max_blocks, max_tickets;
 } zl_geometry_t;
 
+/* How much of the section of holds the first so many blocks need. */
+static inline uint64_t zl_hold_bytes(uint32_t blocks) {
+    return zl_round_up(blocks, ZL_STEP_RECORDS) / ZL_STEP_RECORDS * ZL_STEP_HOLD_BYTES;
+}
+
 static inline zl_geometry_t zl_geometry(unsigned space_order) {
     uint64_t pages = UINT64_C(1) << space_order;
     zl_geometry_t g = {.max_blocks = (uint32_t)zl_min(ZL_MAX_BLOCKS, 4 * pages)};
     g.max_tickets = 2 * g.max_blocks;
     g.members = zl_round_up(sizeof(zl_header_t), ZL_PAGE_BYTES);
     g.holds = zl_round_up(g.members + ZL_MAX_MEMBERS * sizeof(zl_member_t), ZL_GROUP_BYTES);
-    g.blocks = g.holds + zl_round_up(g.max_blocks, ZL_STEP_RECORDS) / ZL_STEP_RECORDS * ZL_STEP_HOLD_BYTES;
+    g.blocks = g.holds + zl_hold_bytes(g.max_blocks);
     g.tickets = g.blocks + g.max_blocks * sizeof(zl_block_t);
     g.pages = g.tickets + g.max_tickets * sizeof(zl_ticket_t);
     g.resident = g.pages + pages * sizeof(zl_page_t);

@@ -141,13 +141,14 @@ zl_status_t zl_make_room(zl_pool_t *pool) {
 }
 
 static void punch_free_records(zl_pool_t *pool) {
-    bool more = true;
-    for (uint32_t turn = 0; more && !zl_lock(pool); turn++, sched_yield()) {
-        if (!turn) zl_relink_tables(pool);
-        if (turn)
-            more = zl_punch_dormant(pool, turn - 1);
-        else
-            more = zl_shrink_mapping(pool);
+    if (zl_lock(pool)) return;
+    zl_relink_tables(pool);
+    bool more = zl_shrink_mapping(pool);
+    zl_unlock(pool);
+    for (uint32_t word = 0; more; word++) {
+        sched_yield();
+        if (zl_lock(pool)) return;
+        more = zl_punch_dormant(pool, word);
         zl_unlock(pool);
     }
 }

@@ -77,10 +77,9 @@ bool zl_reach_block(zl_pool_t *pool, uint32_t block) {
 }
 
 bool zl_reach_records(zl_pool_t *pool, uint32_t blocks, uint32_t tickets, uint32_t pages) {
-    uint64_t steps = zl_round_up(blocks, ZL_STEP_RECORDS) / ZL_STEP_RECORDS;
-    blocks = (uint32_t)zl_min(steps * ZL_STEP_RECORDS, pool->max_blocks);
+    blocks = (uint32_t)zl_min(zl_round_up(blocks, ZL_STEP_RECORDS), pool->max_blocks);
     tickets = (uint32_t)zl_min(zl_round_up(tickets, ZL_STEP_RECORDS), pool->max_tickets);
-    return zl_reach(pool, pool->holds, steps * ZL_STEP_HOLD_BYTES) &&
+    return zl_reach(pool, pool->holds, zl_hold_bytes(blocks)) &&
            zl_reach(pool, pool->blocks, blocks * sizeof *pool->blocks) &&
            zl_reach(pool, pool->tickets, tickets * sizeof *pool->tickets) &&
            zl_reach(pool, pool->pages, pages * sizeof *pool->pages);
@@ -154,8 +153,10 @@ static void unmap_chunks(zl_pool_t *pool, uint64_t first) {
         end = end_of_like(pool, first, chunk_count(pool));
         if (pool->chunks[first] == UNMAPPED) continue;
         bool stays = pool->chunks[first] == IN_USE;
-        if (!stays) munmap(chunk_address(pool, first), (end - first) * CHUNK_BYTES);
-        if (!stays) pool->mapped_chunks -= end - first;
+        if (!stays) {
+            munmap(chunk_address(pool, first), (end - first) * CHUNK_BYTES);
+            pool->mapped_chunks -= end - first;
+        }
         memset(&pool->chunks[first], stays ? MAPPED : UNMAPPED, end - first);
     }
 }

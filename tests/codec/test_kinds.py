@@ -11,7 +11,7 @@ from support import PATIENCE_S, send_to_self
 
 import zerolink_mp as mp
 from zerolink_mp._base.extension import lib
-from zerolink_mp._codec import Aside, Block, Decoder, Owner, encode, register
+from zerolink_mp._codec import Aside, Block, Decoder, Owner, encode, encode_in_parts, register
 from zerolink_mp._memory import block_with
 
 
@@ -88,7 +88,7 @@ def test_owner_keeps_nothing_of_an_encoding_that_failed():
     register_note()
     owner = Owner()
     with pytest.raises(TypeError, match="generator"):
-        encode([Note.of(b"text"), (item for item in ())], owner)
+        encode_in_parts([Note.of(b"text"), (item for item in ())], owner)
     assert (owner.handles, mp.stats().live_blocks) == ([], 0)
 
 

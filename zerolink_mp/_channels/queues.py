@@ -133,15 +133,12 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def full(self) -> bool:
         return self._channel.length() >= self._maxsize
 
-    def _mark_closed(self) -> None:
+    def close(self) -> None:
         # The standard queue's ends are closed by its feeder thread, which a process has only after a put().
         if not self._closed and self._route is not _NOT_ASKED:
             self._closed_with_backlog = not self._writer.closed and self._channel.length() > 0
             self._channel.close_writer()
         self._closed = True
-
-    def close(self) -> None:
-        self._mark_closed()
         self._discard_if_abandoned()
 
     def _discard_if_abandoned(self) -> None:

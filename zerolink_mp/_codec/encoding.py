@@ -1,11 +1,11 @@
-"""The pickler and the unpickler for bytes that stay among our own processes."""
+"""The pickler and the unpickler for what is split or stored. `parts` and `standard` pickle what is sent."""
 
 import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from .kinds import by_way, forking_table, senders
+from .kinds import by_way, forking_table
 from .owners import Aside, Owner, placeholder
 
 
@@ -14,9 +14,6 @@ class Encoder(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         owner, cls = self.owner, type(obj)
-        if cls in forking_table and owner.way == "send":
-            entry = forking_table[cls]
-            return entry(obj) if (send := senders.get(entry)) is None else send(owner, obj)
         reducers = by_way[owner.way]
         for base in cls.__mro__:
             if base in reducers:
