@@ -147,7 +147,8 @@ def test_child_reads_until_its_parent_closes(quick_ctx):
 
 def test_closed_reader_refuses_to_read_but_its_process_can_still_put(fork, make_queue):
     queue = make_queue()
-    child = start(fork, lambda: queue.get(timeout=PATIENCE_S))
+    # The child starts to read last: under torch its get() keeps a lock that the calls below would wait for.
+    child = start(fork, lambda: (queue._reader.poll(PATIENCE_S), queue.get(timeout=PATIENCE_S)))
     reader = queue._reader
     reader.close()
     reader.close()
