@@ -21,14 +21,19 @@ FASTER_FIFO = Contestant("faster-fifo", "peers.fifo:FasterFifo")
 ICEORYX2 = Contestant("iceoryx2", "peers.iceoryx:Iceoryx2")
 RAY = Contestant("ray", "peers.ray_actor:Ray", own_workloads="peers.ray_actor", single_round=True)
 LIMIT = Contestant("limit", "workloads.transports:Transport", own_workloads="peers.limit")
+STANDARD = Contestant("multiprocessing", "workloads.transports:Transport")
+PEBBLE = Contestant("pebble", "peers.executors:Pebble")
+LOKY = Contestant("loky", "peers.executors:Loky")
 
-CONTESTANTS = (OURS, TORCH, FASTER_FIFO, ICEORYX2, RAY, LIMIT)
+CONTESTANTS = (OURS, TORCH, STANDARD, FASTER_FIFO, ICEORYX2, RAY, PEBBLE, LOKY, LIMIT)
 # Each of these has the name of the distribution that it needs.
-PEERS = (FASTER_FIFO, ICEORYX2, RAY)
+PEERS = (FASTER_FIFO, ICEORYX2, RAY, PEBBLE, LOKY)
 
 _ONLY_OURS = (OURS.name,)
 _QUEUES = (OURS.name, TORCH.name, FASTER_FIFO.name)
 _TRANSPORTS = (*_QUEUES, ICEORYX2.name, RAY.name)
+_STANDARD = (OURS.name, STANDARD.name)
+_EXECUTORS = (*_STANDARD, PEBBLE.name, LOKY.name)
 _SMALL_TENSORS = {"size_bytes": 4 * KIB, "depth": LONG_QUEUE}
 
 
@@ -44,6 +49,12 @@ def _process_start(name: str, population: str, pooled: int) -> Row:
     figures = Figure(f"Process start, {population}", "running"), Figure(f"Start and join, {population}", "joined")
     parameters = {"tensors": 100_000, "size_bytes": 64, "pooled": pooled}
     return Row(name, "extra_workloads.overheads:process_start", figures, parameters)
+
+
+def _large_values(name: str, channel: str) -> Row:
+    labels = {"array_1": "1 MiB arrays", "array_16": "16 MiB arrays", "bytes_1": "1 MiB bytes", "image": "1 MiB images"}
+    figures = tuple(Figure(f"{channel}, {label}", key) for key, label in labels.items())
+    return Row(name, "extra_workloads.channels:large_values", figures, {"channel": channel}, _STANDARD)
 
 
 ROWS = (
@@ -119,4 +130,16 @@ ROWS = (
         single_round=True,
     ),
     FRAGMENTATION,
+    _large_values("pipe", "Pipe"),
+    _large_values("simple-queue", "SimpleQueue"),
+    _large_values("imap", "Pool.imap"),
+    Row("pipe-small", "extra_workloads.channels:small_items", (Figure("Pipe, small objects"),), contestants=_STANDARD),
+    Row("lock", "extra_workloads.channels:free_lock", (Figure("Take and release a free Lock"),), contestants=_STANDARD),
+    Row("imap-tiny", "extra_workloads.tasks:tiny_imap", (Figure("Pool.imap, tiny tasks"),), contestants=_STANDARD),
+    Row(
+        "executor",
+        "extra_workloads.tasks:tiny_futures",
+        (Figure("Executor, tiny tasks flat out", "flat_out"), Figure("Executor, one task at a time", "in_turn")),
+        contestants=_EXECUTORS,
+    ),
 )

@@ -89,10 +89,14 @@ def tensor_dicts(transport: Transport, effort: Effort, entries: int, size_bytes:
     return {"seconds": seconds_per_message(transport, effort, TensorDict(entries, NewTensor(size_bytes)), depth)}
 
 
-def small_objects(transport: Transport, effort: Effort, depth: int) -> Figures:
-    # No tensor arrives to show that the pool was in use, so one is asked for.
+def require_pool(transport: Transport) -> None:
+    """For work in which no tensor arrives to show that the pool was in use."""
     if isinstance(transport, Zerolink):
         transport.audit_tensors([transport.shared_allocator()(1)])
+
+
+def small_objects(transport: Transport, effort: Effort, depth: int) -> Figures:
+    require_pool(transport)
     return {"seconds": seconds_per_message(transport, effort, SmallObject(), depth)}
 
 

@@ -16,8 +16,11 @@ def _produce(control: Connection, channel: Channel, payload: Payload) -> None:
 
 
 def seconds_per_message(transport: Transport, effort: Effort, payload: Payload, depth: int) -> float:
+    return seconds_through(transport.channel(payload, depth), transport, effort, payload, depth)
+
+
+def seconds_through(channel: Channel, transport: Transport, effort: Effort, payload: Payload, min_count: int) -> float:
     """The clock runs from the request for the first message until the last one has been checked."""
-    channel = transport.channel(payload, depth)
     with helper(transport, _produce, channel, payload) as producer:
         get, check = channel.receiver(), payload.checker(channel.bytes_of)
         numbers = range(0)
@@ -32,7 +35,7 @@ def seconds_per_message(transport: Transport, effort: Effort, payload: Payload, 
             check(last, numbers[-1])
             transport.audit_tensors(payload.tensors_in(last))
 
-        return seconds_per_operation(run_pass, effort, min_count=depth)
+        return seconds_per_operation(run_pass, effort, min_count)
 
 
 def stream(transport: Transport, effort: Effort, size_bytes: int, depth: int) -> Figures:

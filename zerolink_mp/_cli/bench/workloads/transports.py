@@ -1,5 +1,6 @@
 """The ways to move a message, behind one interface."""
 
+import concurrent.futures
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -56,6 +57,9 @@ class Transport:
     def loader_options(self) -> dict[str, Any]:
         return {}
 
+    def executor(self, workers: int) -> Any:
+        return concurrent.futures.ProcessPoolExecutor(workers, self.context)
+
     def audit_tensors(self, tensors: Iterable[Any]) -> None:
         """Refuse the measurement if these tensors did not come by this transport."""
 
@@ -90,6 +94,9 @@ class Zerolink(Transport):
 
     def loader_options(self) -> dict[str, Any]:
         return {"worker_init_fn": self.mp.worker_init_fn}
+
+    def executor(self, workers: int) -> Any:
+        return self.mp.ProcessPoolExecutor(workers, self.context)
 
     def audit_tensors(self, tensors: Iterable[Any]) -> None:
         if not all(map(self.mp.is_pooled, tensors)):
