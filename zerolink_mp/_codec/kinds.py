@@ -48,7 +48,7 @@ def register(
         send: For any channel. It calls ``owner.keep`` on each block to be shared, or returns Blocks or tensors.
         in_place_of: Another library's entry for ForkingPickler. Wherever that is found, `send` is used instead.
         yields: Whether any other entry that ForkingPickler already has for `cls` stays there.
-        send_on_queue: As `send`, but only for our Queue and JoinableQueue, whose receiver is sure to have this package.
+        send_on_queue: Takes the place of `send` on our own queues and pipes, which pickle with protocol 5.
         split: For `publish` and Ray. Only a Block or a bare tensor may go to ``owner.set_aside``. Most kinds just
             return those among their arguments, and the same reducer then serves as `send`.
         store: For a SharedList. It puts the memory's bytes into the pickle.

@@ -1,4 +1,4 @@
-"""A pickle in parts, for our own queues. A large buffer is only borrowed, and is copied once, into the message."""
+"""A pickle in parts, for our own channels. A large buffer is only borrowed, and is copied once, into the message."""
 
 from __future__ import annotations
 
@@ -79,7 +79,9 @@ class _Parts(dict[type, Callable[[Any], Any]]):
         self.borrowed.clear()
 
     def __missing__(self, cls: type) -> Callable[[Any], Any]:
-        entry = forking_table.get(cls) or copyreg.dispatch_table.get(cls)
+        if (entry := forking_table.get(cls)) in senders and cls in by_way["send"]:
+            entry = None  # its reducer for our own channels comes first
+        entry = entry or copyreg.dispatch_table.get(cls)
         if entry in senders:
             # A send may move a storage, and so free the memory under an array that does not own it.
             if not all(_owns_memory(self.parts[index]) for index in self.borrowed):

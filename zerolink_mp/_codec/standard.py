@@ -4,6 +4,7 @@ Its table is used, and not an `Encoder`, so that an object of no kind costs no c
 """
 
 import io
+import multiprocessing.connection
 import multiprocessing.queues
 import operator
 import pickle
@@ -23,6 +24,8 @@ from .owners import Owner, Scope, StartingProcess, Stranger
 _init_before: Any = ForkingPickler.__init__
 _dump_before: Any = ForkingPickler.dump
 _dumps_before: Any = ForkingPickler.dumps
+
+_connection: Any = multiprocessing.connection
 
 
 def _is_standard(function: object) -> bool:
@@ -112,6 +115,15 @@ def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any)
         return call(report, *arguments, **keywords)
     finally:
         _thread.is_in_dumps = was_in_dumps
+
+
+def is_unaltered() -> bool:
+    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, as to use dill, its code must run."""
+    cls = _connection._ForkingPickler
+    if cls.__init__ is not _standard_init or getattr(cls.dumps, "__func__", None) is not _dumps:
+        return False
+    dump = cls.dump
+    return dump is _dump or (getattr(dump, "__globals__", None) is vars(tracing) and dump.__wrapped__ is _dump)
 
 
 def dumps(obj: object, owner: Owner) -> memoryview:

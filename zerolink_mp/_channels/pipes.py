@@ -1,0 +1,225 @@
+"""Pipe: the standard library's descriptors and frames, with each large pickle in a block that a short frame names.
+
+Each direction has a scope, which owns the tickets of all that is unread. Only the ends that can read hold it, so an
+item lasts as long as it would in the kernel's buffer. A writer knows the scope's name, and claims it for one send.
+Where that fails, any reader that is left is no end of ours, and items go the standard way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import pickle
+import select
+import selectors
+import sys
+import termios
+from multiprocessing import connection
+from typing import Any
+
+from .._base import handlers, tracing
+from .._base.calls import Reduced
+from .._base.errors import HandleError, PoolExhaustedError
+from .._base.extension import lib, native
+from .._codec import Owner, blocks, encode_in_parts, register, standard
+from .._memory import family
+from .._memory.fallbacks import Fallback, count_fallback
+from . import pressure
+
+_standard: Any = connection  # for its private names
+
+# The longest bodies that the standard Connection writes in one call, and that the kernel then takes whole or not at all.
+_SOCKET_BYTES, _FIFO_BYTES = 16384, select.PIPE_BUF - 4
+
+# The frame that names a block is a pickle of `load(handle)`, so that a plain Connection can receive the item too.
+_BEFORE_HANDLE = pickle.PROTO + b"\3" + pickle.GLOBAL + f"{__name__}\nload\n".encode() + pickle.SHORT_BINBYTES
+_AFTER_HANDLE = pickle.TUPLE1 + pickle.REDUCE + pickle.STOP
+_HANDLE_BYTES = 56
+_NAMING_BYTES = len(_BEFORE_HANDLE) + 1 + _HANDLE_BYTES + len(_AFTER_HANDLE)
+
+
+def load(handle: bytes) -> Any:
+    return _standard._ForkingPickler.loads(memoryview(blocks.claim(handle, lib.ZL_MESSAGE)))
+
+
+def _message_named_by(body: bytes) -> memoryview | None:
+    if not body.startswith(_BEFORE_HANDLE):
+        return None
+    return memoryview(native.claim(body[len(_BEFORE_HANDLE) + 1 : -len(_AFTER_HANDLE)], lib.ZL_MESSAGE))
+
+
+def _claim_scope(handle: bytes | None) -> native.Lease | None:
+    try:
+        return None if handle is None else native.claim(handle, lib.ZL_SCOPE)
+    except (HandleError, PoolExhaustedError, OSError) as error:
+        if handlers.raised(error):
+            raise
+        return None
+
+
+class _Readers(Owner):
+    """The scope of those who read the pipe, or the outbox if there is none. It is claimed only if it is needed."""
+
+    def __init__(self, name: bytes | None) -> None:
+        self.handles, self._name = [], name
+
+    def find_scope(self) -> native.Lease | None:
+        if self._name is not None:
+            scope, self._name = _claim_scope(self._name), None
+            self.scope = None if scope is None or native.is_sealed(scope) else scope
+        return self.scope
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
+        self.find_scope()
+        return super().keep(lease, extra)
+
+
+class Connection(connection.Connection):  # type: ignore[type-arg]
+    """One end of a Pipe. Raw bytes go through the descriptor as they are."""
+
+    _handle: Any
+    _readable: bool
+    _writable: bool
+    _scope: native.Lease | None = None
+    """For what comes to this end."""
+    _far_scope: bytes | None = None
+    """The name of the scope for what this end sends."""
+    _is_socket = False
+    _exposed_in = 0
+    """The process that has had the descriptor, and so may have made a reader that we know nothing about."""
+    _ahead_bytes = 0
+    """No less than what this end has sent through the pool and is still unread."""
+
+    def send(self, obj: Any) -> None:
+        if self._handle is None or not self._writable or not standard.is_unaltered():
+            return super().send(obj)
+        parts = encode_in_parts(obj, owner := _Readers(self._far_scope))
+        body, may_be_sent = parts[0], False
+        try:
+            if len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
+                body = self._shorten(parts, owner)
+            if owner.scope is not None and native.is_sealed(owner.scope):  # since we claimed it
+                owner.scope.offer(b"", None)
+            may_be_sent = True
+            self._send_bytes(body)  # type: ignore[attr-defined]
+        except BaseException as error:
+            if not may_be_sent or not handlers.raised(error):  # a signal may come just after the write
+                owner.discard()
+            owner.scope = None  # a traceback would keep it
+            raise
+
+    def _shorten(self, parts: list[Any], owner: _Readers) -> bytes:
+        """The body of a frame that names the pickle, or if the pool cannot take that, the pickle itself."""
+        size = pressure.size_of(parts)
+        if size > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
+            if owner.find_scope() is not None:
+                if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(owner):
+                    pressure.wait_until(lambda: self._has_room(owner), self._handle)
+                assert owner.scope is not None
+                with contextlib.suppress(PoolExhaustedError):
+                    handle = owner.keep(native.new_message(owner.scope, parts))
+                    self._ahead_bytes += size
+                    return b"%b%c%b%b" % (_BEFORE_HANDLE, len(handle), handle, _AFTER_HANDLE)
+            count_fallback(Fallback.item_not_pooled)
+        return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
+
+    def _has_room(self, owner: _Readers) -> bool:
+        """The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too."""
+        assert owner.scope is not None
+        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(owner.scope))
+        if self._ahead_bytes >= pressure.UNREAD_BYTES:
+            question = termios.TIOCOUTQ if self._is_socket else termios.FIONREAD
+            if not any(fcntl.ioctl(self._handle, question, bytes(4))):
+                self._ahead_bytes = 0
+        return self._ahead_bytes < pressure.UNREAD_BYTES
+
+    def recv(self) -> Any:
+        if self._handle is None or not self._readable:
+            return super().recv()
+        body: Any = self._read_frame(_SOCKET_BYTES)
+        if type(body) is not bytes:
+            body = body.getbuffer()
+        elif len(body) == _NAMING_BYTES:
+            body = _message_named_by(body) or body
+        try:
+            return _standard._ForkingPickler.loads(body)
+        finally:
+            del body  # a traceback would keep the block
+
+    def _recv_bytes(self, maxsize: int | None = None) -> io.BytesIO | None:
+        """Gives the whole pickle of an item that was sent. Its tensors no longer depend on this pipe."""
+        body = self._read_frame(_SOCKET_BYTES if maxsize is None else int(min(maxsize, _SOCKET_BYTES)), maxsize)
+        if body is None:
+            return None
+        if isinstance(body, io.BytesIO):
+            body = body.getvalue()
+        elif len(body) == _NAMING_BYTES:
+            body = bytes(_message_named_by(body) or body)
+            if maxsize is not None and len(body) > maxsize:
+                return None
+        file = io.BytesIO(body if self._scope is None else native.move_to_outbox(self._scope, body))
+        file.seek(0, io.SEEK_END)
+        return file
+
+    def _read_frame(self, short_bytes: int, most_bytes: int | None = None) -> bytes | io.BytesIO | None:
+        found = native.read_frame(self._handle, self._is_socket, short_bytes)
+        if isinstance(found, bytes):
+            return found
+        read = self._recv  # type: ignore[attr-defined]
+        size = int.from_bytes(read(8).getvalue()) if found == -1 else found
+        return None if most_bytes is not None and size > most_bytes else read(size)
+
+    def fileno(self) -> int:
+        if (caller := sys._getframe().f_back) is None or caller.f_globals is not vars(selectors):
+            self._exposed_in = os.getpid()
+        return super().fileno()
+
+    def _close(self) -> None:
+        scope, self._scope = self._scope, None
+        super()._close()  # type: ignore[misc]
+        # A copy of the descriptor may still be read. What is unread moves to our outbox, and later items avoid the pool.
+        if self._exposed_in and scope is not None and self._exposed_in == os.getpid() and native.seal_scope(scope):
+            scope.offer(b"", None)
+
+    def __reduce__(self) -> Reduced:
+        """For a pickler that knows only the standard class, such as loky's."""
+        return _standard.reduce_connection(self)  # type: ignore[no-any-return]
+
+
+def _reduce(owner: Owner, end: Connection) -> Reduced:
+    if not owner.may_pool:
+        return end.__reduce__()
+    exposed_in = end._exposed_in
+    _, arguments = _standard.reduce_connection(end)
+    end._exposed_in = exposed_in
+    return rebuild, (arguments, end._is_socket, None if end._scope is None else owner.keep(end._scope), end._far_scope)
+
+
+def rebuild(arguments: tuple[Any, ...], is_socket: bool, scope: bytes | None, far_scope: bytes | None) -> Any:
+    plain = _standard.rebuild_connection(*arguments)
+    return _adopt(plain, is_socket, _claim_scope(scope), far_scope) if family.exists() else plain
+
+
+def _adopt(plain: Any, is_socket: bool, scope: native.Lease | None, far_scope: bytes | None) -> Connection:
+    plain._is_socket, plain._scope, plain._far_scope = is_socket, scope, far_scope
+    plain.__class__ = Connection
+    return plain  # type: ignore[no-any-return]
+
+
+def make(duplex: bool) -> tuple[Connection, Connection]:
+    first, second = connection.Pipe(duplex)
+    try:
+        to_first = native.allocate(0, lib.ZL_SCOPE)
+        to_second = native.allocate(0, lib.ZL_SCOPE) if duplex else None
+    except PoolExhaustedError:
+        return _adopt(first, duplex, None, None), _adopt(second, duplex, None, None)
+    return (
+        _adopt(first, duplex, to_first, None if to_second is None else to_second.name(b"")),
+        _adopt(second, duplex, to_second, to_first.name(b"")),
+    )
+
+
+register(Connection, send=_reduce)
+tracing.add(Connection, "_read_frame", "wait", lambda end, *sizes: not connection.wait([end], 0))

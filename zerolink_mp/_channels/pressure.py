@@ -1,0 +1,35 @@
+"""Holding a writer back. A standard pipe does so by its small buffer, which short handles would take long to fill."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._base import tracing
+from .._base.extension import native
+
+UNREAD_BYTES = 16 << 20
+"""A large item waits while this much is unread. Below that, one of any size goes through."""
+
+_SHORTEST_NS, _LONGEST_NS = 50_000, 50_000_000
+
+
+def size_of(parts: list[Any]) -> int:
+    return sum(memoryview(part).nbytes for part in parts)
+
+
+def wait_until(has_room: Callable[[], bool], write_end: int) -> None:
+    """Raises BrokenPipeError once `write_end` has no reader. As in a blocking write, no other green thread runs.
+
+    It polls, because a reader that is a plain Connection would wake nobody. The reader has a backlog to work on
+    meanwhile, and each sleep is short beside the wait so far.
+    """
+    start_ns = time.monotonic_ns()
+    while not has_room():
+        sleep_ns = (time.monotonic_ns() - start_ns) // 4
+        native.sleep_unless_broken(write_end, min(max(sleep_ns, _SHORTEST_NS), _LONGEST_NS))
+
+
+tracing.add(sys.modules[__name__], "wait_until", "wait")

@@ -1,0 +1,171 @@
+"""SimpleQueue, on the same channel as Queue. It has no lock, so it needs no /dev/shm and a kill blocks nobody."""
+
+from __future__ import annotations
+
+import multiprocessing.queues
+import os
+import queue
+import threading
+from multiprocessing import context, reduction
+from typing import Any
+
+from .._base import handlers
+from .._base.calls import Call
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
+from .._codec import Block, Message, Owner, encode_in_parts, standard
+from . import ends, pressure, spill
+
+# What the standard queue's pipe holds, in which no item takes under 8 bytes. No program can count on more.
+_PIPE_BYTES = 64 << 10
+_UNREAD_ITEMS = _PIPE_BYTES // 8
+
+
+class _Closed:
+    """Takes the channel's place in an end that is closed. With the second end, the descriptors and the messages go."""
+
+    ringer = -1
+    reader_closed = True
+
+    def __getitem__(self, timeout: float | None) -> Any:
+        raise OSError("handle is closed")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else OSError("handle is closed")
+
+
+_CLOSED: Any = _Closed()
+
+
+class _Message(Message):
+    is_delegated = Owner.is_delegated  # the standard Pool sends from a thread of its own
+
+
+def _loads(data: bytes) -> Any:
+    return reduction.ForkingPickler.loads(data)
+
+
+class _Reader(ends.Reader):
+    def __init__(self, channel: native.Channel) -> None:
+        super().__init__(channel)
+        self.lock = threading.Lock()
+        self._taken: list[Any] = []
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        """The standard Pool takes `lock`, and then counts on receiving what it has polled. So that is kept for it."""
+        if self._taken or not self.lock.locked():
+            return bool(self._taken) or self._channel.poll(timeout)
+        try:
+            self._taken.append(self._channel[timeout])
+        except queue.Empty:
+            return False
+        except EOFError:
+            pass
+        return True
+
+    def recv(self) -> Any:
+        item = self._taken.pop() if self._taken else self._channel[None]
+        while item is spill.ABSENT:
+            item = self._channel[None]
+        return item
+
+    def recv_bytes(self) -> bytes:
+        return bytes(reduction.ForkingPickler.dumps(self.recv()))
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, _CLOSED
+        if channel.ringer >= 0:
+            # Writers must see that this read end is gone. The channel only asks its bell for a length, as either end tells.
+            channel.reader_closed = True
+            os.dup2(channel.ringer, channel.bell, inheritable=False)
+
+
+class _Writer(ends.Writer):
+    def send(self, obj: Any) -> None:
+        if not standard.is_unaltered():
+            self.send_bytes(reduction.ForkingPickler.dumps(obj))
+        elif not self.prepare().put_if_plain(obj, None):
+            self.send_pickled(obj)
+
+    def send_bytes(self, data: Any) -> None:
+        """`data` must be a pickle."""
+        self.prepare()
+        self.send_pickled(Call(_loads, bytes(data)))
+
+    def prepare(self) -> native.Channel:
+        """Returns the channel once it has room for another item."""
+        channel = self._channel
+        if channel.reader_closed:  # otherwise this process is a reader itself
+            native.sleep_unless_broken(self.fileno(), 0)
+        if channel.length() >= _UNREAD_ITEMS:
+            pressure.wait_until(lambda: self._channel.length() < _UNREAD_ITEMS, self.fileno())
+        return channel
+
+    def send_pickled(self, obj: Any) -> None:
+        channel = self._channel
+        parts = encode_in_parts(obj, message := _Message(channel.lease.pool))
+        try:
+            if len(parts) > 1 or len(parts[0]) > _PIPE_BYTES // 16:
+                self._wait_until_below(pressure.UNREAD_BYTES)
+            if not _try_put(channel, parts, message):
+                self._wait_until_below(_PIPE_BYTES)  # what is read meanwhile may make room
+                if not _try_put(channel, parts, message):
+                    spill.put(channel, parts, message.leases)
+        except Exception as error:
+            if not handlers.raised(error):  # a signal may come when the message is already in the queue
+                message.discard()
+            raise
+        finally:
+            message.leases.clear()  # a traceback would keep them
+
+    def _wait_until_below(self, nbytes: int) -> None:
+        if native.unread_bytes(self._channel.lease) >= nbytes:
+            pressure.wait_until(lambda: native.unread_bytes(self._channel.lease) < nbytes, self.fileno())
+
+    def close(self) -> None:
+        if not self._channel.reader_closed:
+            super().close()
+        self._channel, self._keeper = _CLOSED, None
+
+
+def _try_put(channel: native.Channel, parts: list[Any], message: Message) -> bool:
+    try:
+        return channel.put_pickle(parts, message.leases, None)
+    except PoolExhaustedError:
+        return False
+
+
+class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
+    """The standard SimpleQueue's interface. An item arrives whole or not at all, and lasts while a process has the queue."""
+
+    def __init__(self, *, ctx: Any = None) -> None:
+        self._open(native.new_queue(None), *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
+
+    def _open(self, lease: native.Lease, bell: int, ringer: int) -> None:
+        channel = native.Channel(lease, bell, ringer)
+        self._reader, self._writer = _Reader(channel), _Writer(channel)
+        self._rlock, self._wlock, self._poll = self._reader.lock, threading.Lock(), self._reader.poll
+
+    def __getstate__(self) -> Any:
+        context.assert_spawning(self)
+        if self._reader.closed or self._writer.closed:
+            raise OSError("handle is closed")
+        channel = self._reader._channel
+        return Block(channel.lease, lib.ZL_QUEUE), reduction.DupFd(channel.bell), reduction.DupFd(channel.ringer)
+
+    def __setstate__(self, state: Any) -> None:
+        lease, *inherited = state
+        pipe = [end.detach() for end in inherited]
+        for end in pipe:
+            os.set_inheritable(end, False)
+        self._open(lease, *pipe)
+
+    def get(self) -> Any:
+        return self._reader.recv()
+
+    def put(self, obj: Any) -> None:
+        # Not by way of send(): put_if_plain() tells by the reference count whether our caller still has `obj`.
+        if not standard.is_unaltered():
+            self._writer.send(obj)
+        elif not self._writer.prepare().put_if_plain(obj, None):
+            self._writer.send_pickled(obj)

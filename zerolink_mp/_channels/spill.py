@@ -1,0 +1,59 @@
+"""Sending an item for which the pool has no room, as the standard SimpleQueue would have carried it.
+
+The pickle goes into a file in memory, and the message says where its sender has that open. So the sender waits until a
+reader has loaded it, as it would wait for a pipe to be read.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from typing import Any
+
+from .._base import memfd
+from .._base.calls import Call
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
+from .._codec import blocks
+from .._memory import discovery
+from .._memory.fallbacks import Fallback, count_fallback
+from .._memory.pool import MemoryPool
+from . import pressure
+
+ABSENT = object()
+"""What the message decodes as if its sender has given up or died. The reader passes over it."""
+
+_WAITING, _LOADED, _UNREACHABLE = b"w", b"l", b"u"  # what the receipt says
+
+
+def put(channel: native.Channel, parts: list[Any], leases: list[native.Lease]) -> None:
+    receipt = native.new_message(channel.lease, [_WAITING])
+    state, name = memoryview(receipt), f"zerolink-item-{os.urandom(8).hex()}"
+    with open(memfd.create(name), "wb") as file:
+        file.writelines(pickle.PickleBuffer(part).raw() for part in parts)
+        file.flush()
+        note = Call(_fetch, f"/proc/{os.getpid()}/fd/{file.fileno()}", name, receipt.name(b""))
+        channel.put_pickle([pickle.dumps(note)], [*leases, receipt], None)
+        count_fallback(Fallback.item_not_pooled)
+        pool = MemoryPool(receipt.pool)
+        pressure.wait_until(lambda: state != _WAITING or not pool.is_shared(receipt.block), channel.ringer)
+    if state == _UNREACHABLE:
+        raise PoolExhaustedError(
+            "cannot send an item: the pool has no room for it, and its reader cannot open this process's descriptors. "
+            "Raise the limit with zerolink_mp.configure(limit=...) or ZEROLINK_LIMIT."
+        )
+
+
+def _fetch(path: str, name: str, receipt: bytes) -> Any:
+    state = memoryview(blocks.claim(receipt, lib.ZL_MESSAGE))
+    try:
+        fd = discovery.reopen(path, lambda link: name in link)
+    except PermissionError:
+        fd = None
+    if fd is None:
+        state[:] = _UNREACHABLE
+        return ABSENT
+    with open(fd, "rb") as file:
+        item = pickle.load(file)
+    state[:] = _LOADED  # only now, because a signal handler that raises in here puts the message back
+    return item

@@ -1,0 +1,68 @@
+"""NumPy arrays over a block, which are sent as the same memory.
+
+They are of no class of their own, so NumPy treats them as any other. What marks one is the chain of its bases, which
+ends at a `_Memory`: each view has that chain, and no copy does. This module is loaded by the first such array in a
+process, so that no other program's arrays pay for the check.
+"""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+import numpy
+
+from .._base.calls import Reduced
+from .._base.extension import lib, native
+from . import arrays, blocks
+from .kinds import register
+from .owners import Owner
+
+
+class _Memory:
+    def __init__(self, lease: native.Lease) -> None:
+        self.lease = lease
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (lease.nbytes,),
+            "data": (lease.address, False),
+        }
+
+
+def over(lease: native.Lease, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
+    return numpy.ndarray(shape, dtype, numpy.asarray(_Memory(lease)), offset, strides)
+
+
+def rebuild(handle: bytes, writeable: bool, *layout: Any) -> Any:
+    array = over(blocks.claim(handle, lib.ZL_DATA), *layout)
+    array.flags.writeable = writeable
+    return array
+
+
+def _lease_under(array: Any) -> native.Lease | None:
+    """A view by way of a memoryview, or from ``as_strided``, has a link in its chain that is no array."""
+    source = array
+    while source is not None and type(source) is not _Memory:
+        source = source.obj if type(source) is memoryview else getattr(source, "base", None)
+    return None if source is None else source.lease
+
+
+def _reduce_shared(owner: Owner, array: Any) -> Reduced | None:
+    if type(array) is not numpy.ndarray or (lease := _lease_under(array)) is None or not array.nbytes:
+        return None
+    offset = array.__array_interface__["data"][0] - lease.address
+    native.count(lib.ZL_BYTES_NOT_COPIED, array.nbytes)
+    return rebuild, (owner.keep(lease), array.flags.writeable, array.shape, array.dtype, offset, array.strides)
+
+
+def _send(owner: Owner, array: Any) -> Any:
+    """The pickler's protocol is unknown here, so any other array gets the reduction that suits them all."""
+    return _reduce_shared(owner, array) or copyreg.dispatch_table.get(numpy.ndarray, numpy.ndarray.__reduce__)(array)
+
+
+def _send_on_queue(owner: Owner, array: Any) -> Any:
+    return (array.base is not None and _reduce_shared(owner, array)) or arrays.reduce(owner, array)
+
+
+register(numpy.ndarray, send=_send, yields=True, send_on_queue=_send_on_queue)
