@@ -35,32 +35,64 @@ static bool read_fully(int fd, struct iovec parts[2]) {
     return true;
 }
 
-/* 1 if the header could be seen without taking it, or 0. */
-static int peek_header(int fd, uint32_t *header) {
-    ssize_t got;
+static bool is_short(uint32_t header, int most_bytes) { return ntohl(header) <= (uint32_t)most_bytes; }
+
+static PyObject *number_in(uint32_t header) { return PyLong_FromLong((int32_t)ntohl(header)); }
+
+/* The header is only peeked at, and then taken with the body. So a reader that is killed leaves no half frame. */
+static PyObject *read_socket(int fd, int most_bytes) {
+    uint32_t header;
+    ssize_t peeked;
     do {
         Py_BEGIN_ALLOW_THREADS
-        got = recv(fd, header, sizeof *header, MSG_PEEK);
+        peeked = recv(fd, &header, sizeof header, MSG_PEEK);
         Py_END_ALLOW_THREADS
-        if (got >= 0 || errno == ENOTSOCK) return got == sizeof *header;
-    } while (was_only_interrupted());
-    return -1;
-}
-
-/* On a socket the header is taken together with the body, so a reader that is killed leaves no half frame behind. */
-static PyObject *read_frame(PyObject *Py_UNUSED(module), PyObject *args) {
-    int fd, is_socket, most_bytes;
-    if (!PyArg_ParseTuple(args, "ipi", &fd, &is_socket, &most_bytes)) return NULL;
-    uint32_t header;
-    int peeked = is_socket ? peek_header(fd, &header) : 0;
+    } while (peeked < 0 && errno != ENOTSOCK && was_only_interrupted());
     struct iovec parts[2] = {{&header, sizeof header}, {&header, 0}};
-    if (peeked < 0 || (!peeked && !read_fully(fd, parts))) return NULL;
-    int32_t size_bytes = (int32_t)ntohl(header);
-    if (size_bytes < 0 || size_bytes > most_bytes) return read_fully(fd, parts) ? PyLong_FromLong(size_bytes) : NULL;
-    PyObject *body = PyBytes_FromStringAndSize(NULL, size_bytes);
-    if (body) parts[1] = (struct iovec){PyBytes_AsString(body), (size_t)size_bytes};
+    if (PyErr_Occurred() || (peeked != sizeof header && !read_fully(fd, parts))) return NULL;
+    if (!is_short(header, most_bytes)) return read_fully(fd, parts) ? number_in(header) : NULL;
+    PyObject *body = PyBytes_FromStringAndSize(NULL, ntohl(header));
+    if (body) parts[1] = (struct iovec){PyBytes_AsString(body), ntohl(header)};
     if (body && !read_fully(fd, parts)) Py_CLEAR(body);
     return body;
+}
+
+/* A FIFO cannot be peeked at. So the kernel is made to write the header, and then the body's first byte, where the next
+ * reader will find them. That one goes on with a frame of which only the header was taken. */
+static PyObject *read_fifo(int fd, int most_bytes, volatile zl_bookmark_t *bookmark) {
+    struct iovec parts[2] = {{(void *)&bookmark->header, sizeof bookmark->header}, {parts, 0}};
+    uint32_t header = bookmark->header;
+    if (!header || bookmark->first_byte != ZL_NO_BYTE_YET) {
+        bookmark->header = 0;
+        bookmark->first_byte = ZL_NO_BYTE_YET;
+        bool has_header = read_fully(fd, parts);
+        header = bookmark->header;
+        if (!has_header) bookmark->header = 0;
+        if (!has_header) return NULL;
+    }
+    bool is_long = !is_short(header, most_bytes);
+    PyObject *result = is_long ? number_in(header) : PyBytes_FromStringAndSize(NULL, ntohl(header));
+    if (result && header && !is_long) {
+        char *body = PyBytes_AsString(result);
+        parts[0] = (struct iovec){(void *)&bookmark->first_byte, 1};
+        parts[1] = (struct iovec){body + 1, ntohl(header) - 1};
+        if (read_fully(fd, parts))
+            body[0] = (char)bookmark->first_byte;
+        else
+            Py_CLEAR(result);
+    }
+    if (result) bookmark->header = 0;
+    return result;
+}
+
+static PyObject *read_frame(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd, most_bytes;
+    PyObject *scope;
+    if (!PyArg_ParseTuple(args, "iiO", &fd, &most_bytes, &scope)) return NULL;
+    zl_lease_t *lease = scope == Py_None ? NULL : zl_as_lease(scope);
+    if (scope != Py_None && !lease) return NULL;
+    if (!lease || lease->size_bytes < sizeof(zl_bookmark_t)) return read_socket(fd, most_bytes);
+    return read_fifo(fd, most_bytes, (zl_bookmark_t *)lease->address);
 }
 
 static PyObject *sleep_unless_broken(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -100,17 +132,20 @@ static PyObject *unread_bytes(PyObject *Py_UNUSED(module), PyObject *object) {
     return PyLong_FromUnsignedLongLong(size_bytes);
 }
 
-/* Order: a writer adds its tickets and then looks at the state. So either it sees the seal, or this sees them. */
+/* Turns a scope into the like of a dead member's outbox, which lasts until it is empty or the grace time is over.
+ * Order: a writer adds its tickets and then looks at the state. So either this sees them, or it seals again. */
 static PyObject *seal_scope(PyObject *Py_UNUSED(module), PyObject *object) {
     zl_lease_t *scope = zl_as_lease(object);
     if (!scope) return NULL;
-    zl_status_t status = zl_lock(scope->pool);
-    if (status) return zl_raise(status, scope->pool);
-    zl_block_t *block = &scope->pool->blocks[scope->block];
-    ZL_SET(scope->pool, block->state, ZL_SEALED);
-    bool has_tickets = block->first;
-    zl_unlock(scope->pool);
-    return PyBool_FromLong(has_tickets);
+    zl_pool_t *pool = scope->pool;
+    zl_status_t status = zl_lock(pool);
+    if (status) return zl_raise(status, pool);
+    zl_block_t *block = &pool->blocks[scope->block];
+    ZL_SET(pool, block->state, ZL_SEALED);
+    uint32_t ticket = block->first ? zl_new_ticket(pool, scope->block, ZL_ROOT, false) : 0;
+    if (ticket) ZL_SET(pool, pool->tickets[ticket].orphaned_ns, zl_now_ns());
+    zl_unlock(pool);
+    Py_RETURN_NONE;
 }
 
 static PyObject *is_sealed(PyObject *Py_UNUSED(module), PyObject *object) {

@@ -7,7 +7,6 @@ Where that fails, any reader that is left is no end of ours, and items go the st
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import io
 import os
@@ -30,14 +29,16 @@ from . import pressure
 
 _standard: Any = connection  # for its private names
 
-# The longest bodies that the standard Connection writes in one call, and that the kernel then takes whole or not at all.
+# The longest bodies that the standard Connection writes in one call, and that the kernel takes whole or not at all.
 _SOCKET_BYTES, _FIFO_BYTES = 16384, select.PIPE_BUF - 4
+_BOOKMARK_BYTES = 8  # the C code notes there how far a FIFO has been read
 
 # The frame that names a block is a pickle of `load(handle)`, so that a plain Connection can receive the item too.
-_BEFORE_HANDLE = pickle.PROTO + b"\3" + pickle.GLOBAL + f"{__name__}\nload\n".encode() + pickle.SHORT_BINBYTES
-_AFTER_HANDLE = pickle.TUPLE1 + pickle.REDUCE + pickle.STOP
 _HANDLE_BYTES = 56
-_NAMING_BYTES = len(_BEFORE_HANDLE) + 1 + _HANDLE_BYTES + len(_AFTER_HANDLE)
+_FIND_LOAD = pickle.PROTO + b"\3" + pickle.GLOBAL + f"{__name__}\nload\n".encode()
+_BEFORE_HANDLE = _FIND_LOAD + pickle.SHORT_BINBYTES + bytes([_HANDLE_BYTES])
+_AFTER_HANDLE = pickle.TUPLE1 + pickle.REDUCE + pickle.STOP
+_NAMING_BYTES = len(_BEFORE_HANDLE) + _HANDLE_BYTES + len(_AFTER_HANDLE)
 
 
 def load(handle: bytes) -> Any:
@@ -47,7 +48,7 @@ def load(handle: bytes) -> Any:
 def _message_named_by(body: bytes) -> memoryview | None:
     if not body.startswith(_BEFORE_HANDLE):
         return None
-    return memoryview(native.claim(body[len(_BEFORE_HANDLE) + 1 : -len(_AFTER_HANDLE)], lib.ZL_MESSAGE))
+    return memoryview(native.claim(body[len(_BEFORE_HANDLE) : -len(_AFTER_HANDLE)], lib.ZL_MESSAGE))
 
 
 def _claim_scope(handle: bytes | None) -> native.Lease | None:
@@ -72,8 +73,8 @@ class _Readers(Owner):
         return self.scope
 
     def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
-        self.find_scope()
-        return super().keep(lease, extra)
+        self.handles.append(handle := lease.offer(extra, self.find_scope()))
+        return handle
 
 
 class Connection(connection.Connection):  # type: ignore[type-arg]
@@ -101,7 +102,7 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
             if len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
                 body = self._shorten(parts, owner)
             if owner.scope is not None and native.is_sealed(owner.scope):  # since we claimed it
-                owner.scope.offer(b"", None)
+                native.seal_scope(owner.scope)
             may_be_sent = True
             self._send_bytes(body)  # type: ignore[attr-defined]
         except BaseException as error:
@@ -112,23 +113,23 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
 
     def _shorten(self, parts: list[Any], owner: _Readers) -> bytes:
         """The body of a frame that names the pickle, or if the pool cannot take that, the pickle itself."""
-        size = pressure.size_of(parts)
-        if size > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
-            if owner.find_scope() is not None:
-                if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(owner):
-                    pressure.wait_until(lambda: self._has_room(owner), self._handle)
-                assert owner.scope is not None
-                with contextlib.suppress(PoolExhaustedError):
-                    handle = owner.keep(native.new_message(owner.scope, parts))
-                    self._ahead_bytes += size
-                    return b"%b%c%b%b" % (_BEFORE_HANDLE, len(handle), handle, _AFTER_HANDLE)
-            count_fallback(Fallback.item_not_pooled)
+        if (scope := owner.find_scope()) is not None:
+            try:
+                if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(scope):
+                    pressure.wait_until(lambda: self._has_room(owner.scope), self._handle)
+                message = native.new_message(scope, parts)
+                self._ahead_bytes += message.nbytes
+                return _BEFORE_HANDLE + owner.keep(message) + _AFTER_HANDLE
+            except PoolExhaustedError:
+                pass
+            finally:
+                scope = message = None  # a traceback would keep them
+        count_fallback(Fallback.item_not_pooled)
         return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
 
-    def _has_room(self, owner: _Readers) -> bool:
+    def _has_room(self, scope: Any) -> bool:
         """The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too."""
-        assert owner.scope is not None
-        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(owner.scope))
+        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(scope))
         if self._ahead_bytes >= pressure.UNREAD_BYTES:
             question = termios.TIOCOUTQ if self._is_socket else termios.FIONREAD
             if not any(fcntl.ioctl(self._handle, question, bytes(4))):
@@ -164,7 +165,7 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
         return file
 
     def _read_frame(self, short_bytes: int, most_bytes: int | None = None) -> bytes | io.BytesIO | None:
-        found = native.read_frame(self._handle, self._is_socket, short_bytes)
+        found = native.read_frame(self._handle, short_bytes, self._scope)
         if isinstance(found, bytes):
             return found
         read = self._recv  # type: ignore[attr-defined]
@@ -176,12 +177,13 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
             self._exposed_in = os.getpid()
         return super().fileno()
 
-    def _close(self) -> None:
+    def _close(self, getpid: Any = os.getpid, native: Any = native) -> None:
+        """The defaults keep what it needs while the interpreter ends."""
         scope, self._scope = self._scope, None
         super()._close()  # type: ignore[misc]
-        # A copy of the descriptor may still be read. What is unread moves to our outbox, and later items avoid the pool.
-        if self._exposed_in and scope is not None and self._exposed_in == os.getpid() and native.seal_scope(scope):
-            scope.offer(b"", None)
+        # A copy of the descriptor may still be read. So unread items get the grace time, and later ones avoid the pool.
+        if self._exposed_in and scope is not None and self._exposed_in == getpid():
+            native.seal_scope(scope)
 
     def __reduce__(self) -> Reduced:
         """For a pickler that knows only the standard class, such as loky's."""
@@ -211,10 +213,12 @@ def _adopt(plain: Any, is_socket: bool, scope: native.Lease | None, far_scope: b
 def make(duplex: bool) -> tuple[Connection, Connection]:
     first, second = connection.Pipe(duplex)
     try:
-        to_first = native.allocate(0, lib.ZL_SCOPE)
+        to_first = native.allocate(0 if duplex else _BOOKMARK_BYTES, lib.ZL_SCOPE)
         to_second = native.allocate(0, lib.ZL_SCOPE) if duplex else None
     except PoolExhaustedError:
         return _adopt(first, duplex, None, None), _adopt(second, duplex, None, None)
+    if not duplex:
+        memoryview(to_first)[:] = bytes(_BOOKMARK_BYTES)
     return (
         _adopt(first, duplex, to_first, None if to_second is None else to_second.name(b"")),
         _adopt(second, duplex, to_second, to_first.name(b"")),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from .._base import tracing
 from .._base.extension import native
@@ -14,10 +13,6 @@ UNREAD_BYTES = 16 << 20
 """A large item waits while this much is unread. Below that, one of any size goes through."""
 
 _SHORTEST_NS, _LONGEST_NS = 50_000, 50_000_000
-
-
-def size_of(parts: list[Any]) -> int:
-    return sum(memoryview(part).nbytes for part in parts)
 
 
 def wait_until(has_room: Callable[[], bool], write_end: int) -> None:

@@ -19,6 +19,7 @@ from . import ends, pressure, spill
 # What the standard queue's pipe holds, in which no item takes under 8 bytes. No program can count on more.
 _PIPE_BYTES = 64 << 10
 _UNREAD_ITEMS = _PIPE_BYTES // 8
+_UNCHECKED_BYTES = 256 << 10  # counting the unread bytes walks the queue, so a writer does it only this often
 
 
 class _Closed:
@@ -75,22 +76,23 @@ class _Reader(ends.Reader):
     def close(self) -> None:
         channel, self._channel = self._channel, _CLOSED
         if channel.ringer >= 0:
-            # Writers must see that this read end is gone. The channel only asks its bell for a length, as either end tells.
+            # Writers must see that this read end is gone. A put only asks the bell how full it is, as either end tells.
             channel.reader_closed = True
             os.dup2(channel.ringer, channel.bell, inheritable=False)
 
 
 class _Writer(ends.Writer):
+    _unchecked_bytes = 0
+
     def send(self, obj: Any) -> None:
-        if not standard.is_unaltered():
+        if standard.is_unaltered():
+            self._send_pickled(obj)
+        else:
             self.send_bytes(reduction.ForkingPickler.dumps(obj))
-        elif not self.prepare().put_if_plain(obj, None):
-            self.send_pickled(obj)
 
     def send_bytes(self, data: Any) -> None:
         """`data` must be a pickle."""
-        self.prepare()
-        self.send_pickled(Call(_loads, bytes(data)))
+        self._send_pickled(Call(_loads, bytes(data)))
 
     def prepare(self) -> native.Channel:
         """Returns the channel once it has room for another item."""
@@ -101,12 +103,14 @@ class _Writer(ends.Writer):
             pressure.wait_until(lambda: self._channel.length() < _UNREAD_ITEMS, self.fileno())
         return channel
 
-    def send_pickled(self, obj: Any) -> None:
-        channel = self._channel
+    def _send_pickled(self, obj: Any) -> None:
+        channel = self.prepare()
         parts = encode_in_parts(obj, message := _Message(channel.lease.pool))
         try:
-            if len(parts) > 1 or len(parts[0]) > _PIPE_BYTES // 16:
+            self._unchecked_bytes += len(parts[0]) if len(parts) == 1 else _UNCHECKED_BYTES
+            if self._unchecked_bytes >= _UNCHECKED_BYTES:
                 self._wait_until_below(pressure.UNREAD_BYTES)
+                self._unchecked_bytes = 0
             if not _try_put(channel, parts, message):
                 self._wait_until_below(_PIPE_BYTES)  # what is read meanwhile may make room
                 if not _try_put(channel, parts, message):
@@ -136,7 +140,7 @@ def _try_put(channel: native.Channel, parts: list[Any], message: Message) -> boo
 
 
 class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
-    """The standard SimpleQueue's interface. An item arrives whole or not at all, and lasts while a process has the queue."""
+    """The standard interface. An item arrives whole or not at all, and lasts as long as any process has the queue."""
 
     def __init__(self, *, ctx: Any = None) -> None:
         self._open(native.new_queue(None), *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
@@ -164,8 +168,10 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
         return self._reader.recv()
 
     def put(self, obj: Any) -> None:
-        # Not by way of send(): put_if_plain() tells by the reference count whether our caller still has `obj`.
-        if not standard.is_unaltered():
-            self._writer.send(obj)
-        elif not self._writer.prepare().put_if_plain(obj, None):
-            self._writer.send_pickled(obj)
+        try:
+            # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
+            if standard.is_unaltered() and self._writer.prepare().put_if_plain(obj, None):
+                return
+        except PoolExhaustedError:
+            pass  # if that was for the message and not for a tensor, there is another way
+        self._writer.send(obj)

@@ -18,6 +18,9 @@ from . import arrays, blocks
 from .kinds import register
 from .owners import Owner
 
+_CLASSES = numpy.ndarray, numpy.recarray, numpy.matrix
+"""ForkingPickler goes by the exact class. So that every channel does the same, a view of another class is copied."""
+
 
 class _Memory:
     def __init__(self, lease: native.Lease) -> None:
@@ -30,8 +33,8 @@ class _Memory:
         }
 
 
-def over(lease: native.Lease, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
-    return numpy.ndarray(shape, dtype, numpy.asarray(_Memory(lease)), offset, strides)
+def over(lease: native.Lease, cls: Any, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
+    return numpy.ndarray.__new__(cls, shape, dtype, numpy.asarray(_Memory(lease)), offset, strides)
 
 
 def rebuild(handle: bytes, writeable: bool, *layout: Any) -> Any:
@@ -49,20 +52,24 @@ def _lease_under(array: Any) -> native.Lease | None:
 
 
 def _reduce_shared(owner: Owner, array: Any) -> Reduced | None:
-    if type(array) is not numpy.ndarray or (lease := _lease_under(array)) is None or not array.nbytes:
+    if type(array) not in _CLASSES or (lease := _lease_under(array)) is None or not array.nbytes:
         return None
     offset = array.__array_interface__["data"][0] - lease.address
+    if not 0 <= offset < lease.nbytes:  # a copy that nditer is to write back has the original as its base
+        return None
     native.count(lib.ZL_BYTES_NOT_COPIED, array.nbytes)
-    return rebuild, (owner.keep(lease), array.flags.writeable, array.shape, array.dtype, offset, array.strides)
+    layout = type(array), array.shape, array.dtype, offset, array.strides
+    return rebuild, (owner.keep(lease), array.flags.writeable, *layout)
 
 
 def _send(owner: Owner, array: Any) -> Any:
     """The pickler's protocol is unknown here, so any other array gets the reduction that suits them all."""
-    return _reduce_shared(owner, array) or copyreg.dispatch_table.get(numpy.ndarray, numpy.ndarray.__reduce__)(array)
+    return _reduce_shared(owner, array) or copyreg.dispatch_table.get(type(array), numpy.ndarray.__reduce__)(array)
 
 
 def _send_on_queue(owner: Owner, array: Any) -> Any:
     return (array.base is not None and _reduce_shared(owner, array)) or arrays.reduce(owner, array)
 
 
-register(numpy.ndarray, send=_send, yields=True, send_on_queue=_send_on_queue)
+for _cls in _CLASSES:
+    register(_cls, send=_send, yields=True, send_on_queue=_send_on_queue)

@@ -118,7 +118,7 @@ def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any)
 
 
 def is_unaltered() -> bool:
-    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, as to use dill, its code must run."""
+    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, its code must run."""
     cls = _connection._ForkingPickler
     if cls.__init__ is not _standard_init or getattr(cls.dumps, "__func__", None) is not _dumps:
         return False

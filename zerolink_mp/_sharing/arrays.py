@@ -46,4 +46,5 @@ def empty_array(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike
         return numpy.empty(sizes, sample.dtype)
     from .._codec import shared_arrays
 
-    return shared_arrays.over(native.allocate(nbytes, lib.ZL_DATA), sizes, sample.dtype)  # type: ignore[no-any-return]
+    lease = native.allocate(nbytes, lib.ZL_DATA)
+    return shared_arrays.over(lease, numpy.ndarray, sizes, sample.dtype)  # type: ignore[no-any-return]
