@@ -6,7 +6,6 @@ import io
 import multiprocessing
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -18,15 +17,14 @@ import zerolink_mp as mp
 
 
 def through(queue, item):
-    """A SimpleQueue takes a large item only while somebody reads."""
-    with ThreadPoolExecutor(1) as reader:
-        arrived = reader.submit(queue.get)
-        try:
-            queue.put(item)
-        except Exception:
-            queue.put(None)
-            raise
-        return arrived.result()
+    queue.put(item)
+    return queue.get()
+
+
+def through_our_pipe(item):
+    here, there = mp.Pipe()
+    here.send(item)
+    return there.recv()
 
 
 class OwnPickler(ForkingPickler):
@@ -37,7 +35,8 @@ WAYS = {
     "Queue": lambda item: through(mp.Queue(), item),
     "SimpleQueue": lambda item: through(mp.SimpleQueue(), item),
     "standard Queue": lambda item: through(multiprocessing.Queue(), item),
-    "Pipe": send_to_self,
+    "Pipe": through_our_pipe,
+    "standard Pipe": send_to_self,
     "protocol 2": lambda item: ForkingPickler.loads(ForkingPickler.dumps(item, 2)),
     "subclass": lambda item: ForkingPickler.loads(OwnPickler.dumps(item)),
 }

@@ -12,7 +12,7 @@ from support import fill, keep, run_script, send_to_self, values_in
 import zerolink_mp as mp
 
 WRAPPED_REDUCER = """
-    import functools, sys, torch, torch.multiprocessing.reductions as reductions
+    import functools, multiprocessing, sys, torch, torch.multiprocessing.reductions as reductions
     original, calls = reductions.reduce_tensor, []
 
     @functools.wraps(original)
@@ -29,8 +29,8 @@ WRAPPED_REDUCER = """
         else:
             (reductions if step == "init" else mp.reductions).init_reductions()
 
-    (here, there), queue, simple = mp.Pipe(), mp.Queue(), mp.SimpleQueue()
-    for put, get in (here.send, there.recv), (queue.put, queue.get), (simple.put, simple.get):
+    pipes, queues = [multiprocessing.Pipe(), mp.Pipe()], [mp.Queue(), mp.SimpleQueue()]
+    for put, get in [(a.send, b.recv) for a, b in pipes] + [(queue.put, queue.get) for queue in queues]:
         for sent in torch.ones(3), torch.nn.Parameter(torch.ones(3)), torch.ones(0):
             put(sent)
             got = get()
@@ -53,7 +53,7 @@ WRAPPED_REDUCER = """
     ],
 )
 def test_wrapper_of_torchs_reducer_runs_just_when_it_would_under_torch(steps):
-    assert run_script(WRAPPED_REDUCER, *steps.split()) == ("9" if "init" in steps else "0")
+    assert run_script(WRAPPED_REDUCER, *steps.split()) == ("12" if "init" in steps else "0")
 
 
 def test_methods_of_forking_pickler_that_were_wrapped_before_the_import_still_run():
@@ -133,10 +133,10 @@ def test_bare_dump_of_a_pooled_tensor_shares_it():
 
 def test_tensors_are_sent_and_received_inside_a_compiled_function():
     program = """
-        import torch, warnings, zerolink_mp as mp
+        import multiprocessing, torch, warnings, zerolink_mp as mp
         warnings.simplefilter("ignore")
-        (here, there), queue, simple = mp.Pipe(), mp.Queue(), mp.SimpleQueue()
-        for put, get in (here.send, there.recv), (queue.put, queue.get), (simple.put, simple.get):
+        pipes, queues = [multiprocessing.Pipe(), mp.Pipe()], [mp.Queue(), mp.SimpleQueue()]
+        for put, get in [(a.send, b.recv) for a, b in pipes] + [(queue.put, queue.get) for queue in queues]:
             def step(x):
                 put([(x * 2).conj(), (x * 2).conj().imag, x.real + 1])
                 return sum(get())
@@ -144,4 +144,4 @@ def test_tensors_are_sent_and_received_inside_a_compiled_function():
             torch.compiler.reset()
             print(torch.compile(step, backend="eager")(torch.tensor([1 + 2j])).item())
     """
-    assert run_script(program).split() == ["-4j"] * 3
+    assert run_script(program).split() == ["-4j"] * 4

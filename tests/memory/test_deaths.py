@@ -52,10 +52,10 @@ def send_and_end(send, killed):
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["exited", "killed"])
-@pytest.mark.parametrize("channel", ["Queue", "SimpleQueue", "Pipe"])
+@pytest.mark.parametrize("channel", ["Queue", "SimpleQueue", "Pipe", "standard Pipe"])
 def test_tensor_arrives_after_its_sender_is_gone(quick_ctx, channel, killed):
-    if channel == "Pipe":
-        here, there = quick_ctx.Pipe()
+    if channel.endswith("Pipe"):
+        here, there = (quick_ctx if channel == "Pipe" else multiprocessing).Pipe()
         send, get = there.send, here.recv
     else:
         queue = getattr(quick_ctx, channel)()
