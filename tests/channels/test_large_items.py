@@ -198,7 +198,8 @@ def test_item_that_the_pool_has_no_room_for_still_arrives_and_is_counted(kind):
 def test_pickler_that_a_library_has_replaced_is_used(kind, monkeypatch):
     line, dumps = Line(kind), ForkingPickler.dumps
     monkeypatch.setattr(ForkingPickler, "dumps", lambda obj: dumps(obj()))
-    assert line.carry(lambda: "only that library can pickle this") == "only that library can pickle this"
+    for size in 1, MIB:
+        assert line.carry(lambda size=size: bytes(size)) == bytes(size)
 
 
 def test_reader_can_be_waited_for(kind):

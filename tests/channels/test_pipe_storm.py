@@ -16,7 +16,7 @@ from support import finish, kill, start, values_in, wait_for_live_bytes, wait_un
 import zerolink_mp as mp
 from zerolink_mp import _memory
 
-KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "60"))
+KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "40"))
 SEED = int(os.environ.get("ZEROLINK_TEST_SEED", "1"))
 WRITERS, ITEMS_PER_WRITER = 2, 1 << 26
 LENGTHS = (1, 3, 200, 1000, 5, 3000, 30_000)

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import pytest
 import torch
-from support import MIB, PATIENCE_S, finish, run_script, start, values_in, wait_for_live_bytes
+from support import MIB, PATIENCE_S, finish, kill, run_script, start, values_in, wait_for_live_bytes, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._channels.pressure import UNREAD_BYTES
@@ -42,6 +42,17 @@ def test_frame_that_is_cut_short_raises(duplex):
         reader.recv()
     with pytest.raises(EOFError):
         reader.recv()
+
+
+def test_reader_killed_between_header_and_body_leaves_the_item_to_the_next(fork):
+    (reader, writer), body = fork.Pipe(duplex=False), pickle.dumps("whole")
+    os.write(writer.fileno(), len(body).to_bytes(4))
+    first = start(fork, reader.recv)
+    wait_until(lambda: not reader.poll())
+    kill(first)
+    os.write(writer.fileno(), body)
+    writer.send("next")
+    assert (reader.recv(), reader.recv()) == ("whole", "next")
 
 
 def swap(end, make):

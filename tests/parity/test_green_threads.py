@@ -100,3 +100,24 @@ PROGRAM = """
 def test_greenlets_run_in_timed_gets_and_polls_but_not_in_a_worker_that_waits_for_good(patched):
     quiet = {"PYTHONWARNINGS": "ignore"}  # gevent warns when it patches late
     assert run_script(PROGRAM, MODULE_NAME, patched, env=quiet).split() == ["ended", "ended"]
+
+
+OTHER_CHANNELS = """
+    import importlib, sys
+    import gevent.monkey
+
+    gevent.monkey.patch_all(thread=False)
+    ctx = importlib.import_module(sys.argv[1]).get_context("fork")
+    (reader, writer), queue, large = ctx.Pipe(duplex=False), ctx.SimpleQueue(), bytes(20_000)
+
+    gevent.spawn_later(0.01, writer.send, large)
+    assert reader.poll(20) and reader.recv() == large
+    gevent.spawn_later(0.01, queue.put, large)
+    while queue.empty():
+        pass
+    print(queue.get() == large)
+"""
+
+
+def test_greenlets_run_while_a_pipe_or_a_simple_queue_is_polled():
+    assert run_script(OTHER_CHANNELS, MODULE_NAME, env={"PYTHONWARNINGS": "ignore"}) == "True"

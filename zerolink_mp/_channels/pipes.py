@@ -77,7 +77,7 @@ class _Readers(Owner):
         return handle
 
 
-class Connection(connection.Connection):  # type: ignore[type-arg]
+class Connection(connection.Connection):
     """One end of a Pipe. Raw bytes go through the descriptor as they are."""
 
     _handle: Any
@@ -94,9 +94,10 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
     """No less than what this end has sent through the pool and is still unread."""
 
     def send(self, obj: Any) -> None:
-        if self._handle is None or not self._writable or not standard.is_unaltered():
-            return super().send(obj)
-        parts = encode_in_parts(obj, owner := _Readers(self._far_scope))
+        if self._handle is None or not self._writable:
+            return super().send(obj)  # which raises
+        owner = _Readers(self._far_scope)
+        parts = encode_in_parts(obj, owner) if standard.is_unaltered() else [_standard._ForkingPickler.dumps(obj)]
         body, may_be_sent = parts[0], False
         try:
             if len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
@@ -123,7 +124,7 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
             except PoolExhaustedError:
                 pass
             finally:
-                scope = message = None  # a traceback would keep them
+                scope = message = None  # type: ignore[assignment]  # a traceback would keep them
         count_fallback(Fallback.item_not_pooled)
         return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
 
@@ -138,7 +139,7 @@ class Connection(connection.Connection):  # type: ignore[type-arg]
 
     def recv(self) -> Any:
         if self._handle is None or not self._readable:
-            return super().recv()
+            return super().recv()  # which raises
         body: Any = self._read_frame(_SOCKET_BYTES)
         if type(body) is not bytes:
             body = body.getbuffer()

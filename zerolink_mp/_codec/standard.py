@@ -117,12 +117,15 @@ def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any)
         _thread.is_in_dumps = was_in_dumps
 
 
+_installed_dumps: Any = classmethod(_dumps)
+
+
 def is_unaltered() -> bool:
     """Whether a channel may pickle by itself. If a library has changed ForkingPickler, its code must run."""
-    cls = _connection._ForkingPickler
-    if cls.__init__ is not _standard_init or getattr(cls.dumps, "__func__", None) is not _dumps:
+    own = vars(_connection._ForkingPickler)  # torch.compile would misjudge the identity of a bound method's function
+    if own.get("dumps") is not _installed_dumps or own.get("__init__") is not _standard_init:
         return False
-    dump = cls.dump
+    dump: Any = own.get("dump")
     return dump is _dump or (getattr(dump, "__globals__", None) is vars(tracing) and dump.__wrapped__ is _dump)
 
 
@@ -178,7 +181,7 @@ def install() -> None:
     # torch.compile finds a method again by its function's name.
     _dump.__name__, ours.__name__ = "dump", "dumps"
     ForkingPickler.dump = _dump  # type: ignore[method-assign]
-    ForkingPickler.dumps = classmethod(ours)  # type: ignore[method-assign, assignment]
+    ForkingPickler.dumps = _installed_dumps if ours is _dumps else classmethod(ours)  # type: ignore[method-assign]
     kinds.enter_forking_table()
 
 
