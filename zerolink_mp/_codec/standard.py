@@ -181,7 +181,8 @@ def install() -> None:
     # torch.compile finds a method again by its function's name.
     _dump.__name__, ours.__name__ = "dump", "dumps"
     ForkingPickler.dump = _dump  # type: ignore[method-assign]
-    ForkingPickler.dumps = _installed_dumps if ours is _dumps else classmethod(ours)  # type: ignore[method-assign]
+    method: Any = _installed_dumps if ours is _dumps else classmethod(ours)
+    ForkingPickler.dumps = method  # type: ignore[method-assign]
     kinds.enter_forking_table()
 
 
