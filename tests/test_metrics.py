@@ -83,11 +83,11 @@ def test_depth_is_of_the_deepest_queue_and_unread_is_of_all():
 
 
 def test_a_storage_that_waits_in_several_channels_counts_once():
-    tensor, simple = of_bytes(MIB), mp.SimpleQueue()
+    tensor, (here, there) = of_bytes(MIB), mp.Pipe()
     pickles = [dumps(tensor), dumps(tensor)]
-    simple.put(tensor)
+    here.send(tensor)
     assert (samples()["unread_tensors"], samples()["unread_bytes"]) == (3, MIB)
-    simple.get()
+    there.recv()
     for data in pickles:
         pickle.loads(data)
     assert (samples()["unread_tensors"], samples()["unread_bytes"]) == (0, 0)

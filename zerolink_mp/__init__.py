@@ -12,7 +12,6 @@ from multiprocessing import (
     Event,
     Lock,
     Manager,
-    Pipe,
     Process,
     ProcessError,
     RawArray,
@@ -44,9 +43,10 @@ from . import reductions
 from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
 from ._data.loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
+from ._sharing.arrays import empty_array
 from ._sharing.control import configure, empty_async, empty_cache, reserve, stats
 from ._sharing.tensors import empty, empty_like, is_pooled, share
-from ._wiring import JoinableQueue, Pool, Queue, SimpleQueue, get_context
+from ._wiring import JoinableQueue, Pipe, Pool, Queue, SimpleQueue, get_context
 from .reductions import init_reductions
 from .spawn import (
     ENV_VAR_PARALLEL_START,
@@ -104,6 +104,7 @@ __all__ = [
     "cpu_count",
     "current_process",
     "empty",
+    "empty_array",
     "empty_async",
     "empty_cache",
     "empty_like",

@@ -79,6 +79,25 @@ def try_allocate(pool: int, nbytes: int, kind: int, may_grow: bool, /) -> Lease 
 def claim(handle: bytes, kind: int, /) -> Lease: ...
 def retire(handle: bytes, /) -> None: ...
 def new_queue(capacity: int | None, /) -> Lease: ...
+def read_frame(fd: int, most_bytes: int, scope: Lease | None, /) -> bytes | int:
+    """The body of a Connection's next frame. If that is longer, only the header is read, and its number returned."""
+
+def sleep_unless_broken(write_end: int, nanoseconds: int, /) -> None:
+    """Sleeps for less than a second. Raises BrokenPipeError as soon as the descriptor has no reader."""
+
+def new_message(neighbour: Lease, parts: list[Any], /) -> Lease:
+    """A message block in the pool of `neighbour`, with the joined parts as its bytes."""
+
+def unread_bytes(owner: Lease, /) -> int:
+    """The size of the messages that a queue or a scope has tickets for."""
+
+def seal_scope(scope: Lease, /) -> None:
+    """Makes `is_sealed` true. The scope's present tickets last for the grace time, even if nobody holds it."""
+
+def is_sealed(scope: Lease, /) -> bool: ...
+def move_to_outbox(scope: Lease, data: bytes, /) -> bytes:
+    """`data`, with each handle whose ticket is the scope's replaced by one whose ticket is in this process's outbox."""
+
 def lease_of(storage: torch.UntypedStorage, /) -> Lease | None: ...
 def storage_over(lease: Lease, /) -> torch.UntypedStorage:
     """The one storage that this process has over the block."""

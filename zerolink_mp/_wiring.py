@@ -51,9 +51,11 @@ tracing.is_mirroring, tracing.mirrored_span = hooks.is_profiling, torch.profiler
 # The default context, and the modules in which `zerolink_mp.queue` and `zerolink_mp.pool` find their classes.
 if _memory.start():
     context, queue_module, pool_module = _use_pool(), "zerolink_mp._channels.queues", "zerolink_mp._workers.pool"
+    simple_queue_module = "zerolink_mp._channels.simple_queue"
 else:
     context = multiprocessing.context._default_context
     queue_module, pool_module = "torch.multiprocessing.queue", "torch.multiprocessing.pool"
+    simple_queue_module = queue_module
 
 Queue, JoinableQueue, SimpleQueue = context.Queue, context.JoinableQueue, context.SimpleQueue
-Pool, get_context = context.Pool, context.get_context
+Pipe, Pool, get_context = context.Pipe, context.Pool, context.get_context

@@ -130,6 +130,7 @@ typedef struct zl_heap {
  * Order: a receiver sets its hold and ends the ticket in one commit, so the count never passes through 0. */
 enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED }; /* the states of a ZL_SLAB block */
 enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose tickets keep a published object */
+enum { ZL_SEALED = 2 };                            /* that of a pipe's scope which is to get no more tickets */
 typedef struct zl_block {
     _Alignas(64) uint64_t offset; /* from the start of the data area; for ZL_DEVICE_DATA, from that of its slab */
     uint64_t size_bytes;
@@ -222,6 +223,15 @@ typedef struct zl_queue {
     _Atomic uint64_t events[ZL_EVENTS];
 } zl_queue_t;
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
+
+/* The bytes of a one-way pipe's scope, the only scope that has any: how far its reader has come in a frame.
+ * Invariant: the header has been read and the body has not, if `header` is not 0 and `first_byte` is ZL_NO_BYTE_YET.
+ * No pickle starts with that byte. Raw bytes that do are misread after a death in the very call that takes them. */
+enum { ZL_NO_BYTE_YET = 0xa5 };
+typedef struct zl_bookmark {
+    uint32_t header;
+    uint8_t first_byte;
+} zl_bookmark_t;
 
 typedef struct zl_header {
     uint64_t magic; /* this and `version` stay in place in every layout */

@@ -208,7 +208,7 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
 
 /* Copies the parts of a pickle into the mail. Their buffers stay exported from measuring to copying, so that none can
  * change its size in between. */
-static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
+bool zl_gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail, uint64_t most_short_bytes) {
     Py_ssize_t count = PyList_Size(parts), taken = 0;
     Py_buffer *buffers = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *buffers);
     if (!buffers) return count >= 0 && PyErr_NoMemory();
@@ -216,7 +216,7 @@ static bool gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail) {
     for (; taken < count && !PyObject_GetBuffer(PyList_GetItem(parts, taken), &buffers[taken], PyBUF_ANY_CONTIGUOUS);
          taken++)
         size_bytes += (uint64_t)buffers[taken].len;
-    char *room = taken == count ? place_message(pool, mail, size_bytes, ZL_SHORT_BYTES) : NULL;
+    char *room = taken == count ? place_message(pool, mail, size_bytes, most_short_bytes) : NULL;
     for (Py_ssize_t i = 0, at = 0; room && i < count; at += buffers[i++].len)
         ZL_TRACED("copy", zl_copy_without_gil(room + at, buffers[i].buf, (size_t)buffers[i].len));
     while (taken) PyBuffer_Release(&buffers[--taken]);
@@ -234,7 +234,8 @@ static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_
     zl_lease_t *lease;
     while (mail.count < (size_t)count && (lease = zl_as_lease(PyList_GetItem(args[1], (Py_ssize_t)mail.count))))
         zl_retain(pool, mail.blocks[mail.count++] = lease->block);
-    PyObject *result = deliver(channel, &mail, mail.count == (size_t)count && gather(pool, args[0], &mail), args[2]);
+    bool written = mail.count == (size_t)count && zl_gather(pool, args[0], &mail, ZL_SHORT_BYTES);
+    PyObject *result = deliver(channel, &mail, written, args[2]);
     PyMem_Free(mail.blocks);
     return result;
 }

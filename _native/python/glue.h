@@ -205,5 +205,9 @@ void zl_plain_clear(zl_plain_t *plain);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);
+bool zl_gather(zl_pool_t *pool, PyObject *parts, zl_mail_t *mail, uint64_t most_short_bytes);
+
+/* pipe.c */
+int zl_install_pipes(PyObject *module);
 
 #endif

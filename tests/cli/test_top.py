@@ -51,12 +51,10 @@ def pool_of(job, wanted=None):
 
 
 def set_scene():
-    kept.update(
-        own=mp.empty(3 * MIB, dtype=torch.uint8), sent=of_bytes(MIB), queue=mp.Queue(8), simple=mp.SimpleQueue()
-    )
+    kept.update(own=mp.empty(3 * MIB, dtype=torch.uint8), sent=of_bytes(MIB), queue=mp.Queue(8), ends=mp.Pipe())
     for item in (kept["sent"], kept["sent"], "text"):
         kept["queue"].put(item)
-    kept["simple"].put(of_bytes(100 * KIB))
+    kept["ends"][0].send(of_bytes(100 * KIB))
     dumps(of_bytes(200 * KIB))
 
 

@@ -12,7 +12,7 @@ from zerolink_mp._channels import queues
 @pytest.mark.parametrize("name", ["Queue", "JoinableQueue", "SimpleQueue"])
 def test_every_context_makes_our_queues(ctx, name):
     for context in (mp, ctx, ctx.get_context(), ctx.get_context("fork")):
-        assert type(getattr(context, name)()) is getattr(queues, name)
+        assert type(getattr(context, name)()) is getattr(mp.queue if name == "SimpleQueue" else queues, name)
 
 
 def test_pool_is_a_standard_one_with_our_queues(quick_ctx):

@@ -32,6 +32,7 @@ class Fallback(enum.Enum):
     ray_carried = "tensors came through Ray's object store, because their sender's pool was out of reach"
     ray_copied = "a storage that could not be moved was copied into the pool for Ray"
     bare_dump = "a storage went torch's own way, because a program pickled it with ForkingPickler(file).dump()"
+    item_not_pooled = "a large item went around the pool, which had no room for it or is not its pipe's reader's"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

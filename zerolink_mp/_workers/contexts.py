@@ -18,8 +18,15 @@ class _Context(context.BaseContext):
     def JoinableQueue(self, maxsize: int = 0) -> queues.JoinableQueue:
         return queues.JoinableQueue(maxsize)
 
-    def SimpleQueue(self) -> queues.SimpleQueue:
-        return queues.SimpleQueue(ctx=self.get_context())
+    def SimpleQueue(self) -> "multiprocessing.queues.SimpleQueue[Any]":
+        from .._channels.simple_queue import SimpleQueue
+
+        return SimpleQueue()
+
+    def Pipe(self, duplex: bool = True) -> tuple[Any, Any]:
+        from .._channels import pipes
+
+        return pipes.make(duplex)
 
     def Pool(
         self,
