@@ -1,9 +1,11 @@
 """The compiled extension. cffi makes `ffi` and `lib` from the C headers, and _native/python/ has the rest."""
 
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, Self, TypeVar, final
 
 import torch
+
+_Result = TypeVar("_Result")
 
 ffi: Any
 lib: Any
@@ -55,6 +57,58 @@ class Channel:
     @staticmethod
     def bind(handler_caused: object, connection_wait: object, select_names: dict[str, Any], /) -> None: ...
 
+class SemLock:
+    """A lock or a semaphore over a ``ZL_SYNC`` block, with the methods of ``_multiprocessing.SemLock``.
+
+    With no `maxvalue` it is a lock, and has a holder. A subclass's `_inherit(pid)` is called when it has been taken
+    from a dead one. If that raises, the lock is released. `outlasts_exit` keeps it locked after an orderly exit.
+    """
+
+    _lease: Lease
+    def __new__(cls, lease: Lease, maxvalue: int | None, recursive: bool, outlasts_exit: bool, /) -> Self: ...
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool: ...
+    def release(self) -> None: ...
+    def __enter__(self) -> bool: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def _count(self) -> int: ...
+    def _is_mine(self) -> bool: ...
+    def _get_value(self) -> int: ...
+    def _is_zero(self) -> bool: ...
+    def _after_fork(self) -> None: ...
+
+class Flag:
+    """An event over a ``ZL_SYNC`` block. Only `wait` ever waits."""
+
+    _lease: Lease
+    def __new__(cls, lease: Lease, /) -> Self: ...
+    def is_set(self) -> bool: ...
+    def set(self) -> None: ...
+    def clear(self) -> None: ...
+    def wait(self, timeout: float | None = None) -> bool: ...
+
+@final
+class Waiter:
+    """A place at the end of a ``ZL_SYNC`` block's line. The two calls with a result give a ``zl_verdict_t``."""
+
+    def __new__(cls, line: Lease, /) -> Waiter: ...
+    def wait(self, timeout: float | None, /) -> int: ...
+    def withdraw(self) -> int:
+        """Refuses this waiter, unless it has a verdict already."""
+
+    def leave(self) -> None:
+        """Until this call, or the end of the object, a death passes a notification on to the next in line."""
+
+def new_sync(value: int, /) -> Lease: ...
+def wake_waiters(line: Lease, count: int, verdict: int, /) -> None: ...
+def count_waiters(line: Lease, look_for_dead: bool, /) -> tuple[int, int]:
+    """How many wait, and how many more have died waiting. Unless it looks for those, they count as waiting."""
+
+def disown_locks() -> None:
+    """For an orderly exit: the locks that this process holds will stay locked after its end."""
+
+def forget_lock_counts() -> None:
+    """Calls `_after_fork` of each SemLock."""
+
 moving: dict[torch.UntypedStorage, int]
 
 def bind(**hooks: object) -> None: ...
@@ -67,7 +121,7 @@ def try_dlpack(dlpack_exchange_api: object, /) -> tuple[torch.Tensor, int]:
 def checked(function: Any, /, *arguments: Any) -> Any:
     """Calls one of `lib`, and raises if that did not get the pool's lock."""
 
-def within(seconds: float, error: type[Exception], function: Callable[[], object], /) -> object:
+def within(seconds: float, error: type[Exception], function: Callable[[], _Result], /) -> _Result:
     """Calls `function`. If it waits longer than that for a pool's lock, it raises `error`."""
 
 def count(counter: int, amount: int, /) -> None: ...

@@ -50,8 +50,14 @@ typedef enum zl_kind {
     ZL_SCOPE,       /* no bytes: it only owns tickets */
     ZL_SLAB,        /* a zl_slab_t, and for a pinned slab then its memory */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
-    ZL_PROGRESS     /* counters that a process's GPU streams write */
+    ZL_PROGRESS,    /* counters that a process's GPU streams write */
+    ZL_SYNC,        /* a zl_sync_t; its tickets are its waiters, oldest first */
+    ZL_WAITER,      /* no bytes: one thread's wait on a condition or a barrier */
+    ZL_CTYPES       /* the bytes of a Value or an Array */
 } zl_kind_t;
+
+/* The states of a ZL_WAITER block. Each changes only to a later one, by an atomic step that is not journalled. */
+typedef enum zl_verdict { ZL_WAITING, ZL_NOTIFIED, ZL_PASSED, ZL_REFUSED, ZL_LEFT } zl_verdict_t;
 
 typedef enum zl_counter {
     ZL_TENSORS_SENT,
@@ -131,7 +137,9 @@ typedef struct zl_heap {
 enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED }; /* the states of a ZL_SLAB block */
 enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose tickets keep a published object */
 typedef struct zl_block {
-    _Alignas(64) uint64_t offset; /* from the start of the data area; for ZL_DEVICE_DATA, from that of its slab */
+    /* From the start of the data area; for ZL_DEVICE_DATA, from that of its slab. A ZL_WAITER has no place, and keeps
+     * the identity of its process here. */
+    _Alignas(64) uint64_t offset;
     uint64_t size_bytes;
     uint64_t generation; /* a number that no other block of the pool has had */
     uint32_t references;
@@ -160,8 +168,10 @@ typedef struct zl_ticket {
     uint32_t block; /* 0: this record is free */
     uint32_t owner;
     uint32_t next, prev;
-    uint64_t serial;      /* a number that no other ticket of the pool has had */
-    uint64_t orphaned_ns; /* on the ticket for an outbox: when its member was found dead */
+    uint64_t serial; /* a number that no other ticket of the pool has had */
+    /* On the ticket for an outbox: when its member was found dead. On that for a ZL_NOTIFIED waiter it is no time, but
+     * the last serial that had been given out when it was notified. */
+    uint64_t orphaned_ns;
 } zl_ticket_t;
 
 /* One member's holds on 64 blocks. A member that cannot get the lock ends a hold by setting its bit in `dropped`, and
@@ -196,6 +206,7 @@ typedef struct zl_journal {
 
 /* Member n is alive while byte n of the file is locked. Each has its own journal, which stays in its core's cache.
  * Member 0 is no process. Processes that are not enrolled use its journal and counters, and its holds never end. */
+enum { ZL_NOBODY = ZL_MAX_MEMBERS };      /* the identity of member 0, which never ends */
 enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS }; /* each process that maps the pool has a shared lock on this byte */
 typedef struct zl_member {
     _Alignas(64) uint32_t taken;
@@ -203,6 +214,9 @@ typedef struct zl_member {
     _Atomic int32_t pid;    /* never the test of life: pids are reused */
     uint32_t uses_gpu;
     uint64_t found_dead_ns;
+    /* Names the process that last took this record, and no other ever: a serial times ZL_MAX_MEMBERS, plus the record's
+     * index. It is not journalled. */
+    _Atomic uint64_t identity;
     _Atomic uint32_t has_drops;
     _Atomic uint64_t counters[ZL_COUNTERS];
     zl_journal_t journal;
@@ -222,6 +236,17 @@ typedef struct zl_queue {
     _Atomic uint64_t events[ZL_EVENTS];
 } zl_queue_t;
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
+
+/* The bytes of a ZL_SYNC block. Each change to `value` is one atomic step, so no death can leave one half done.
+ * Order: a sleeper counts itself and then reads `value`. A waker changes `value` and then reads the count. */
+typedef struct zl_sync {
+    /* For a mutex, its holder's identity, or 0. For a semaphore, its count. For a flag, how often it has changed, which
+     * is odd while it is set. */
+    _Atomic uint64_t value;
+    _Atomic uint64_t signature; /* for reports only: a mutex's holder's pid, above the low half of its identity */
+    _Atomic uint32_t epoch;     /* a futex, which changes at each wake */
+    _Atomic uint32_t sleepers;  /* may be too high after a death, which costs only needless wakes */
+} zl_sync_t;
 
 typedef struct zl_header {
     uint64_t magic; /* this and `version` stay in place in every layout */

@@ -78,7 +78,7 @@ static __attribute__((noinline)) void drop_for_later(zl_pool_t *pool, uint32_t b
 
 static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm) {
     zl_heap_t *heap = &pool->header->heap;
-    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
+    bool errand = block->kind != ZL_DATA && block->kind != ZL_CTYPES && block->size_bytes <= ZL_ERRAND_BYTES;
     uint64_t limit_bytes = pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
     uint32_t pages = 0, kept_run = heap->kept_run;
     if (block->size_bytes > limit_bytes) return ZL_LIMIT;

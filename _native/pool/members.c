@@ -17,6 +17,14 @@ bool zl_is_dead(int fd, uint32_t member) {
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
+/* A record gets a new identity only after its last process has ended. */
+bool zl_has_ended(const zl_pool_t *pool, uint64_t identity) {
+    uint32_t member = identity % ZL_MAX_MEMBERS;
+    if (!member || identity == zl_identity(pool)) return false;
+    return pool->members[member].identity != identity || !ZL_PEEK(pool->members[member].taken) ||
+           zl_is_dead(zl_descriptor(pool), member);
+}
+
 /* A member's byte is unlocked a moment before the GPU driver sees the process's files close and stops its work. The
  * driver has done so once the process is gone, or is a zombie with no other thread. After an exec, or if the pid has
  * been reused, neither will be seen, so then we wait for a fixed time. */
@@ -66,6 +74,7 @@ static zl_status_t take_member(zl_pool_t *pool, int fd, uint32_t *taken) {
         struct flock lock = byte_of(member);
         if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
         pool->members[member].pid = pool->pid;
+        pool->members[member].identity = ++pool->header->last_number * ZL_MAX_MEMBERS + member;
         pool->members[member].uses_gpu = 0;
         pool->members[member].found_dead_ns = 0;
         ZL_SET(pool, pool->members[member].taken, 1);

@@ -122,6 +122,12 @@ void zl_after_fork_in_child(zl_pool_t *pool);
 /* members.c */
 zl_status_t zl_lock_as_member(zl_pool_t *pool); /* enrols this process if need be. Locks only if it returns ZL_OK */
 bool zl_is_dead(int fd, uint32_t member);       /* takes no lock */
+/* An identity names a process for good, in any PID namespace. One that is no member is ZL_NOBODY. Neither locks. */
+bool zl_has_ended(const zl_pool_t *pool, uint64_t identity);
+static inline uint64_t zl_identity(const zl_pool_t *pool) {
+    uint32_t member = pool->member;
+    return member ? pool->members[member].identity : ZL_NOBODY;
+}
 /* Under the process lock alone. Enrolling makes a new member, which is alive while `fd` is open. zl_become() makes this
  * process that member, and if it succeeds closes `fd`. */
 zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd);

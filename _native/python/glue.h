@@ -1,7 +1,7 @@
 /* The calls that Python makes for each tensor or message.
  *
  * Offers: the types and functions of zerolink_mp/_native.pyi, which module.c adds to the module that cffi has made.
- * Needs: channels and device; CPython's stable ABI; DLPack; and the hooks and torch methods that are listed below.
+ * Needs: channels, device and sync; CPython's stable ABI; DLPack; and the hooks and torch methods listed below.
  * Locking: everything runs with the GIL, except the DLPack deleter. Nothing calls Python while it has a pool's lock.
  *
  * These calls are written by hand rather than bound by cffi, because
@@ -17,6 +17,7 @@
 
 #include "channels/channels.h"
 #include "device/device.h"
+#include "sync/sync.h"
 
 /* The parts of the DLPack 1.x ABI that we use. */
 enum { DL_MAJOR_VERSION = 1, DL_EXCHANGE_MINOR_VERSION = 2, DL_CPU = 1, DL_UINT = 1 };
@@ -205,5 +206,23 @@ void zl_plain_clear(zl_plain_t *plain);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);
+
+/* spells.c. A turn sleeps for at most `sleep_ns`, and says whether the wait is over. It must not call Python. With
+ * `suspicious` it also looks for a death that would keep the wait from ever ending. */
+typedef bool zl_turn_t(void *subject, uint64_t sleep_ns, bool suspicious);
+int zl_wait_in_spells(zl_turn_t *turn, void *subject, double seconds); /* 1, or 0 if the time ran out */
+bool zl_read_timeout(PyObject *timeout, double *seconds);              /* None is infinity */
+/* Puts the arguments of a METH_FASTCALL call into `found`, in the order of `names`, which ends with NULL. */
+bool zl_read_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords, const char *const *names,
+                       PyObject **found);
+zl_sync_t *zl_sync_of(PyObject *lease);
+int zl_add_type(PyObject *module, PyType_Spec *spec);
+#define ZL_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, NULL
+
+/* semlock.c */
+int zl_install_semlocks(PyObject *module);
+
+/* waits.c */
+int zl_install_waits(PyObject *module);
 
 #endif

@@ -13,7 +13,8 @@ BELOW = {folder: STACK[:height] for height, folder in enumerate(STACK)} | {
     "channels": STACK,
     "device": STACK,
     "inspect": STACK,
-    "python": [*STACK, "channels", "device"],
+    "sync": STACK,
+    "python": [*STACK, "channels", "device", "sync"],
 }
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from multiprocessing import context
+
+from .._base.calls import Reduced
 from .._base.extension import native
 from .._memory import failures, family
 from .kinds import register
+from .owners import Owner, StartingProcess
 
 
 class Block:
@@ -13,6 +17,11 @@ class Block:
     def __init__(self, lease: native.Lease, kind: int) -> None:
         self.lease, self.kind = lease, kind
 
+    def __reduce__(self) -> Reduced:
+        """For a library that starts its processes with a pickler of its own, as loky does."""
+        context.assert_spawning(self)
+        return _send(StartingProcess(context.get_spawning_popen()), self)
+
 
 def claim(handle: bytes, kind: int) -> native.Lease:
     if not family.exists():
@@ -20,8 +29,8 @@ def claim(handle: bytes, kind: int) -> native.Lease:
     return native.claim(handle, kind)
 
 
-register(
-    Block,
-    send=lambda owner, block: (claim, (owner.keep(block.lease), block.kind)),
-    split=lambda owner, block: owner.set_aside(block),
-)
+def _send(owner: Owner, block: Block) -> Reduced:
+    return claim, (owner.keep(block.lease), block.kind)
+
+
+register(Block, send=_send, split=lambda owner, block: owner.set_aside(block))

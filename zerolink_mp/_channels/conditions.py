@@ -1,0 +1,163 @@
+"""Condition and Barrier. Their waiters stand in a line in the pool, which knows the process of each."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import synchronize
+from threading import BrokenBarrierError
+from typing import Any, Self
+
+from .._base.extension import lib, native
+from .locks import RLock, block_for_child
+
+
+class _PoolIsBusyError(Exception):
+    """The caller's time ran out while a stopped process had the pool's lock."""
+
+
+class Condition(synchronize.Condition):
+    """A notification goes to the living waiter that came first, and to the next if that one dies before it returns."""
+
+    _make_methods: Callable[[], None]
+
+    def __init__(self, lock: Any = None) -> None:
+        self.__setstate__((lock or RLock(), native.new_sync(0)))
+
+    def __getstate__(self) -> Any:
+        return self._lock, block_for_child(self, self._line)
+
+    def __setstate__(self, state: Any) -> None:
+        self._lock, self._line = state
+        self._make_methods()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}({self._lock}, {native.count_waiters(self._line, True)[0]})>"
+
+    def _join_line(self, timeout: float | None) -> native.Waiter:
+        if timeout is None:
+            return native.Waiter(self._line)
+        return native.within(timeout, _PoolIsBusyError, lambda: native.Waiter(self._line))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        assert self._lock._semlock._is_mine(), "must acquire() condition before using wait()"
+        depth = self._lock._semlock._count()
+        try:
+            waiter = self._join_line(timeout)
+        except _PoolIsBusyError:
+            return False
+        released = 0
+        try:
+            while released < depth:
+                released += 1  # first, because a signal handler may raise as soon as the call returns
+                self._lock.release()
+            waiter.wait(timeout)
+        finally:
+            try:
+                verdict = waiter.withdraw()
+            finally:
+                try:
+                    for _ in range(released):
+                        self._lock.acquire()
+                finally:
+                    waiter.leave()
+        return bool(verdict == lib.ZL_NOTIFIED)
+
+    def notify(self, n: int = 1) -> None:
+        assert self._lock._semlock._is_mine(), "lock is not owned"
+        if n > 0:
+            native.wake_waiters(self._line, math.ceil(min(n, sys.maxsize)), lib.ZL_NOTIFIED)
+
+
+class _Guard(native.SemLock):
+    """A barrier's lock. A process that ends with it, however it ends, breaks the barrier."""
+
+    broken: native.Flag
+
+    def __new__(cls, lease: native.Lease, broken: native.Flag) -> Self:
+        self = super().__new__(cls, lease, None, True, False)
+        self.broken = broken
+        return self
+
+    def _inherit(self, pid: int) -> None:
+        self.broken.set()
+
+
+class Barrier(synchronize.Barrier):
+    """It breaks when a party dies while it waits, or in the action, just as when one times out. `reset` mends it.
+
+    Each waiter gets a verdict of its own, so the next round can begin before those of the last have woken.
+    """
+
+    def __init__(self, parties: int, action: Callable[[], object] | None = None, timeout: float | None = None) -> None:
+        self.__setstate__((parties, action, timeout, native.new_sync(0), native.new_sync(0)))
+
+    def __getstate__(self) -> Any:
+        blocks = [block_for_child(self, lease) for lease in (self._line, self._guard._lease)]
+        return self._parties, self._action, self._timeout, *blocks
+
+    def __setstate__(self, state: Any) -> None:
+        self._parties, self._action, self._timeout, self._line, guard = state
+        self._broken = native.Flag(self._line)
+        self._guard = _Guard(guard, self._broken)
+
+    @property
+    def broken(self) -> bool:
+        return self._broken.is_set() or native.count_waiters(self._line, True)[1] > 0
+
+    @property
+    def n_waiting(self) -> int:
+        waiting, dead = native.count_waiters(self._line, True)
+        return 0 if dead or self._broken.is_set() else waiting
+
+    def wait(self, timeout: float | None = None) -> int:
+        waiter = None
+        try:
+            with self._guard:
+                if self._broken.is_set():
+                    self.abort()
+                    raise BrokenBarrierError
+                index = native.count_waiters(self._line, False)[0]
+                if index + 1 == self._parties:
+                    self._let_all_pass()
+                    return index
+                waiter = native.Waiter(self._line)
+            if self._await_verdict(waiter, self._timeout if timeout is None else timeout) != lib.ZL_PASSED:
+                raise BrokenBarrierError
+            return index
+        finally:
+            if waiter is not None:
+                waiter.leave()
+
+    def _let_all_pass(self) -> None:
+        try:
+            if self.broken:
+                raise BrokenBarrierError("a party died while it waited. Call reset() to use the barrier again.")
+            if self._action:
+                self._action()
+            native.wake_waiters(self._line, sys.maxsize, lib.ZL_PASSED)
+        except BaseException:
+            self.abort()
+            raise
+
+    def _await_verdict(self, waiter: native.Waiter, timeout: float | None) -> int:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # Each waiter looks at all the others, so a large barrier looks less often.
+        spell = max(0.1, self._parties / 100)
+        while (verdict := waiter.wait(min(spell, deadline - time.monotonic()))) == lib.ZL_WAITING:
+            with self._guard:
+                if waiter.wait(0) == lib.ZL_WAITING and (time.monotonic() >= deadline or self.broken):
+                    self.abort()
+        return verdict
+
+    def abort(self) -> None:
+        with self._guard:
+            self._broken.set()
+            native.wake_waiters(self._line, sys.maxsize, lib.ZL_REFUSED)
+
+    def reset(self) -> None:
+        with self._guard:
+            native.wake_waiters(self._line, sys.maxsize, lib.ZL_REFUSED)
+            self._broken.clear()

@@ -1,0 +1,111 @@
+"""Locks, semaphores and events in the pool. Each is the standard class, with the C type's methods in place of its own.
+
+A lock knows which process holds it. If that one is killed, the lock passes to the next that asks. If it exits, the lock
+stays locked, because a program may mean another process to release it. A semaphore has no holder.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import sys
+import warnings
+from multiprocessing import context, synchronize, util
+from typing import NoReturn, Self
+
+from .._base.calls import Reduced
+from .._base.extension import lib, native
+from .._codec import Block
+
+_RECURSIVE_KIND, _COUNTING_KIND = 0, 1  # as the standard library numbers them
+_MOST_PERMITS = 2**31 - 1
+
+
+def block_for_child(owner: object, lease: native.Lease) -> Block:
+    """As in the standard library, these objects travel only to a process that is starting."""
+    context.assert_spawning(owner)
+    return Block(lease, lib.ZL_SYNC)
+
+
+class _SemLock(native.SemLock):
+    kind, maxvalue, name = _COUNTING_KIND, 1, None
+
+    def __init__(self, *arguments: object) -> None:
+        """Keeps the standard class from making a semaphore in /dev/shm."""
+
+    @property
+    def _semlock(self) -> Self:
+        """The standard Queue, Condition and executor ask this for the count and the owner."""
+        return self
+
+
+class _Mutex(_SemLock):
+    def __new__(cls, lease: native.Lease | None = None) -> Self:
+        return super().__new__(cls, lease or native.new_sync(0), None, cls.kind == _RECURSIVE_KIND, True)
+
+    def __reduce__(self) -> Reduced:
+        return type(self), (block_for_child(self, self._lease),)
+
+    def _inherit(self, pid: int) -> None:
+        holder = f"process {pid}" if pid else "a process"
+        message = (
+            f"zerolink_mp: {holder} was killed while it held the {type(self).__name__} at {id(self):#x}, which has "
+            f"passed to process {os.getpid()}. What the lock guards may be half changed: check it before you use it."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class Lock(_Mutex, synchronize.Lock):  # type: ignore[misc]
+    pass
+
+
+class RLock(_Mutex, synchronize.RLock):  # type: ignore[misc]
+    kind = _RECURSIVE_KIND
+
+
+class Semaphore(_SemLock, synchronize.Semaphore):  # type: ignore[misc]
+    def __new__(cls, value: int, lease: native.Lease | None = None) -> Self:
+        if not 0 <= (value := operator.index(value)) <= _MOST_PERMITS:
+            raise ValueError(f"a semaphore's value must be from 0 to {_MOST_PERMITS}, not {value}")
+        most = value if issubclass(cls, synchronize.BoundedSemaphore) else _MOST_PERMITS
+        self = super().__new__(cls, lease or native.new_sync(value), most, False, False)
+        self.maxvalue = most
+        return self
+
+    def __reduce__(self) -> Reduced:
+        return type(self), (self.maxvalue, block_for_child(self, self._lease))
+
+
+class BoundedSemaphore(Semaphore, synchronize.BoundedSemaphore):  # type: ignore[misc]
+    pass
+
+
+class Event(native.Flag, synchronize.Event):
+    """No method takes a lock, so a signal handler may call any of them."""
+
+    def __new__(cls, lease: native.Lease | None = None) -> Self:
+        return super().__new__(cls, lease or native.new_sync(0))
+
+    def __init__(self, *arguments: object) -> None:
+        """Keeps the standard class from making a condition."""
+
+    def __reduce__(self) -> Reduced:
+        return type(self), (block_for_child(self, self._lease),)
+
+
+def _disown_locks_at_exit() -> None:
+    """A forked child ends by ``os._exit``, which runs no exit handler. The others would take that for a kill."""
+    exit_before, disown = os._exit, native.disown_locks
+
+    @functools.wraps(exit_before, assigned=("__name__", "__qualname__", "__doc__"))
+    def _exit(status: int) -> NoReturn:
+        disown()
+        exit_before(status)
+
+    _exit.__module__ = "os"  # where pickle looks for it
+    os._exit = _exit
+
+
+_disown_locks_at_exit()
+util.register_after_fork(sys.modules[__name__], lambda _: native.forget_lock_counts())
