@@ -99,6 +99,7 @@ zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind
                             zl_range_t *to_warm) {
     zl_heap_make_way(pool, &pool->header->heap, size_bytes);
     if (!(*block = zl_new_block(pool, kind, size_bytes))) return zl_no_record(pool, ZL_NO_BLOCKS);
+    if (!size_bytes) pool->blocks[*block].offset = 0; /* what a ZL_WAITER has left there is no place */
     zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
     if (status)
         zl_rollback(pool);

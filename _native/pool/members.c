@@ -21,8 +21,9 @@ bool zl_is_dead(int fd, uint32_t member) {
 bool zl_has_ended(const zl_pool_t *pool, uint64_t identity) {
     uint32_t member = identity % ZL_MAX_MEMBERS;
     if (!member || identity == zl_identity(pool)) return false;
-    return pool->members[member].identity != identity || !ZL_PEEK(pool->members[member].taken) ||
-           zl_is_dead(zl_descriptor(pool), member);
+    if (pool->members[member].identity != identity || !ZL_PEEK(pool->members[member].taken)) return true;
+    int fd = pool->fd;
+    return zl_is_dead(fd, member) && zl_is_pool_file(pool, fd); /* the program may have closed the descriptor */
 }
 
 /* A member's byte is unlocked a moment before the GPU driver sees the process's files close and stops its work. The

@@ -2,7 +2,7 @@
  *
  * Offers: the types and functions of zerolink_mp/_native.pyi, which module.c adds to the module that cffi has made.
  * Needs: channels, device and sync; CPython's stable ABI; DLPack; and the hooks and torch methods listed below.
- * Locking: everything runs with the GIL, except the DLPack deleter. Nothing calls Python while it has a pool's lock.
+ * Locking: all but the DLPack deleter and each zl_turn_t runs with the GIL. Nothing calls Python with a pool's lock.
  *
  * These calls are written by hand rather than bound by cffi, because
  * - a lease must become an object in the call that takes it, or a KeyboardInterrupt could lose it, and

@@ -127,12 +127,14 @@ static PyObject *waiter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     return (PyObject *)waiter;
 }
 
-static PyObject *wake_waiters(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *wake_waiters(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_lease_t *line;
-    unsigned long long count;
-    int verdict;
-    if (!PyArg_ParseTuple(args, "O&Ki", as_line, &line, &count, &verdict)) return NULL;
-    zl_status_t status = zl_line_wake(line->pool, line->block, count, (zl_verdict_t)verdict);
+    if (!zl_expect_arguments(count, 3) || !as_line(args[0], &line)) return NULL;
+    double wanted = PyFloat_AsDouble(args[1]);
+    long verdict = PyErr_Occurred() ? 0 : PyLong_AsLong(args[2]);
+    if (PyErr_Occurred()) return NULL;
+    uint64_t most = wanted > UINT32_MAX ? UINT32_MAX : wanted > 0 ? (uint64_t)wanted : 0;
+    zl_status_t status = zl_line_wake(line->pool, line->block, most, (zl_verdict_t)verdict);
     return status ? zl_raise(status, line->pool) : Py_NewRef(Py_None);
 }
 
@@ -178,7 +180,7 @@ int zl_install_waits(PyObject *module) {
     };
     static PyType_Spec waiter = {"zerolink_mp._native.Waiter", sizeof(waiter_t), 0, Py_TPFLAGS_DEFAULT, waiter_slots};
     static PyMethodDef functions[] = {
-        {"wake_waiters", wake_waiters, METH_VARARGS, NULL},
+        {"wake_waiters", ZL_FAST(wake_waiters)},
         {"count_waiters", count_waiters, METH_VARARGS, NULL},
         {0},
     };

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections.abc import Callable
 from multiprocessing import synchronize
@@ -12,6 +11,8 @@ from typing import Any, Self
 
 from .._base.extension import lib, native
 from .locks import RLock, block_for_child
+
+_WAITING, _NOTIFIED, _PASSED, _REFUSED = lib.ZL_WAITING, lib.ZL_NOTIFIED, lib.ZL_PASSED, lib.ZL_REFUSED
 
 
 class _PoolIsBusyError(Exception):
@@ -55,20 +56,22 @@ class Condition(synchronize.Condition):
                 self._lock.release()
             waiter.wait(timeout)
         finally:
-            try:
-                verdict = waiter.withdraw()
-            finally:
-                try:
-                    for _ in range(released):
-                        self._lock.acquire()
-                finally:
-                    waiter.leave()
-        return bool(verdict == lib.ZL_NOTIFIED)
+            verdict = self._come_back(waiter, released)
+        return bool(verdict == _NOTIFIED)
+
+    def _come_back(self, waiter: native.Waiter, depth: int) -> int:
+        """The waiter leaves last, so that a death in the wait for the lock still passes its notification on."""
+        try:
+            verdict = waiter.withdraw()
+            for _ in range(depth):
+                self._lock.acquire()
+            return verdict
+        finally:
+            waiter.leave()
 
     def notify(self, n: int = 1) -> None:
         assert self._lock._semlock._is_mine(), "lock is not owned"
-        if n > 0:
-            native.wake_waiters(self._line, math.ceil(min(n, sys.maxsize)), lib.ZL_NOTIFIED)
+        native.wake_waiters(self._line, n, _NOTIFIED)
 
 
 class _Guard(native.SemLock):
@@ -124,7 +127,7 @@ class Barrier(synchronize.Barrier):
                     self._let_all_pass()
                     return index
                 waiter = native.Waiter(self._line)
-            if self._await_verdict(waiter, self._timeout if timeout is None else timeout) != lib.ZL_PASSED:
+            if self._await_verdict(waiter, self._timeout if timeout is None else timeout) != _PASSED:
                 raise BrokenBarrierError
             return index
         finally:
@@ -137,7 +140,7 @@ class Barrier(synchronize.Barrier):
                 raise BrokenBarrierError("a party died while it waited. Call reset() to use the barrier again.")
             if self._action:
                 self._action()
-            native.wake_waiters(self._line, sys.maxsize, lib.ZL_PASSED)
+            native.wake_waiters(self._line, math.inf, _PASSED)
         except BaseException:
             self.abort()
             raise
@@ -146,18 +149,18 @@ class Barrier(synchronize.Barrier):
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         # Each waiter looks at all the others, so a large barrier looks less often.
         spell = max(0.1, self._parties / 100)
-        while (verdict := waiter.wait(min(spell, deadline - time.monotonic()))) == lib.ZL_WAITING:
+        while (verdict := waiter.wait(min(spell, deadline - time.monotonic()))) == _WAITING:
             with self._guard:
-                if waiter.wait(0) == lib.ZL_WAITING and (time.monotonic() >= deadline or self.broken):
+                if waiter.wait(0) == _WAITING and (time.monotonic() >= deadline or self.broken):
                     self.abort()
         return verdict
 
     def abort(self) -> None:
         with self._guard:
             self._broken.set()
-            native.wake_waiters(self._line, sys.maxsize, lib.ZL_REFUSED)
+            native.wake_waiters(self._line, math.inf, _REFUSED)
 
     def reset(self) -> None:
         with self._guard:
-            native.wake_waiters(self._line, sys.maxsize, lib.ZL_REFUSED)
+            native.wake_waiters(self._line, math.inf, _REFUSED)
             self._broken.clear()

@@ -17,6 +17,10 @@ from typing import NoReturn, Self
 from .._base.calls import Reduced
 from .._base.extension import lib, native
 from .._codec import Block
+from .._memory import failures, family
+
+if not family.exists():  # a child gets here by unpickling its arguments
+    raise failures.pool_is_off()
 
 _RECURSIVE_KIND, _COUNTING_KIND = 0, 1  # as the standard library numbers them
 _MOST_PERMITS = 2**31 - 1
