@@ -60,15 +60,15 @@ class _Mutex(_SemLock):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-class Lock(_Mutex, synchronize.Lock):  # type: ignore[misc]
+class Lock(_Mutex, synchronize.Lock):
     pass
 
 
-class RLock(_Mutex, synchronize.RLock):  # type: ignore[misc]
+class RLock(_Mutex, synchronize.RLock):
     kind = _RECURSIVE_KIND
 
 
-class Semaphore(_SemLock, synchronize.Semaphore):  # type: ignore[misc]
+class Semaphore(_SemLock, synchronize.Semaphore):
     def __new__(cls, value: int, lease: native.Lease | None = None) -> Self:
         if not 0 <= (value := operator.index(value)) <= _MOST_PERMITS:
             raise ValueError(f"a semaphore's value must be from 0 to {_MOST_PERMITS}, not {value}")
@@ -81,7 +81,7 @@ class Semaphore(_SemLock, synchronize.Semaphore):  # type: ignore[misc]
         return type(self), (self.maxvalue, block_for_child(self, self._lease))
 
 
-class BoundedSemaphore(Semaphore, synchronize.BoundedSemaphore):  # type: ignore[misc]
+class BoundedSemaphore(Semaphore, synchronize.BoundedSemaphore):
     pass
 
 
