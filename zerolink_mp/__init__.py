@@ -3,23 +3,12 @@
 import importlib as _importlib
 import typing as _typing
 from multiprocessing import (
-    Array,
     AuthenticationError,
-    Barrier,
-    BoundedSemaphore,
     BufferTooShort,
-    Condition,
-    Event,
-    Lock,
     Manager,
     Process,
     ProcessError,
-    RawArray,
-    RawValue,
-    RLock,
-    Semaphore,
     TimeoutError,
-    Value,
     active_children,
     allow_connection_pickling,
     cpu_count,
@@ -46,7 +35,25 @@ from ._memory.statistics import Stats
 from ._sharing.arrays import empty_array
 from ._sharing.control import configure, empty_async, empty_cache, reserve, stats
 from ._sharing.tensors import empty, empty_like, is_pooled, share
-from ._wiring import JoinableQueue, Pipe, Pool, Queue, SimpleQueue, get_context
+from ._wiring import (
+    Array,
+    Barrier,
+    BoundedSemaphore,
+    Condition,
+    Event,
+    JoinableQueue,
+    Lock,
+    Pipe,
+    Pool,
+    Queue,
+    RawArray,
+    RawValue,
+    RLock,
+    Semaphore,
+    SimpleQueue,
+    Value,
+    get_context,
+)
 from .reductions import init_reductions
 from .spawn import (
     ENV_VAR_PARALLEL_START,

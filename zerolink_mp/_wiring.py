@@ -58,4 +58,7 @@ else:
     simple_queue_module = queue_module
 
 Queue, JoinableQueue, SimpleQueue = context.Queue, context.JoinableQueue, context.SimpleQueue
+Lock, RLock, Semaphore, BoundedSemaphore = context.Lock, context.RLock, context.Semaphore, context.BoundedSemaphore
+Event, Condition, Barrier = context.Event, context.Condition, context.Barrier
+Value, Array, RawValue, RawArray = context.Value, context.Array, context.RawValue, context.RawArray
 Pipe, Pool, get_context = context.Pipe, context.Pool, context.get_context

@@ -78,7 +78,7 @@ static __attribute__((noinline)) void drop_for_later(zl_pool_t *pool, uint32_t b
 
 static zl_status_t place(zl_pool_t *pool, zl_block_t *block, zl_range_t *to_warm) {
     zl_heap_t *heap = &pool->header->heap;
-    bool errand = block->kind != ZL_DATA && block->size_bytes <= ZL_ERRAND_BYTES;
+    bool errand = block->kind != ZL_DATA && block->kind != ZL_CTYPES && block->size_bytes <= ZL_ERRAND_BYTES;
     uint64_t limit_bytes = pool->header->settings.limit_bytes + (errand ? ERRAND_ROOM_BYTES : 0);
     uint32_t pages = 0, kept_run = heap->kept_run;
     if (block->size_bytes > limit_bytes) return ZL_LIMIT;
@@ -99,6 +99,7 @@ zl_status_t zl_alloc_locked(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind
                             zl_range_t *to_warm) {
     zl_heap_make_way(pool, &pool->header->heap, size_bytes);
     if (!(*block = zl_new_block(pool, kind, size_bytes))) return zl_no_record(pool, ZL_NO_BLOCKS);
+    if (!size_bytes) pool->blocks[*block].offset = 0; /* what a ZL_WAITER has left there is no place */
     zl_status_t status = size_bytes ? place(pool, &pool->blocks[*block], to_warm) : ZL_OK;
     if (status)
         zl_rollback(pool);

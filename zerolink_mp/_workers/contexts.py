@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from multiprocessing import context
 from typing import Any
 
-from .._channels import queues
+from .._channels import primitives, queues
 
 
-class _Context(context.BaseContext):
+class _Context(primitives.Primitives):
     def get_context(self, method: str | None = None) -> Any:
         return self if method is None else DefaultContext().get_context(method)
 
