@@ -88,8 +88,8 @@ def sleep_unless_broken(write_end: int, nanoseconds: int, /) -> None:
 def new_message(neighbour: Lease, parts: list[Any], /) -> Lease:
     """A message block in the pool of `neighbour`, with the joined parts as its bytes."""
 
-def unread_bytes(owner: Lease, /) -> int:
-    """The size of the messages that a queue or a scope has tickets for."""
+def unread_bytes(owner: Lease, first_tensor_bytes: int = 0, other_tensor_bytes: int = 0, /) -> int:
+    """The size of the messages that a queue or a scope has tickets for. Each block that one keeps adds to its size."""
 
 def seal_scope(scope: Lease, /) -> None:
     """Makes `is_sealed` true. The scope's present tickets last for the grace time, even if nobody holds it."""

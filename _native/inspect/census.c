@@ -136,6 +136,7 @@ static bool scan_blocks(walk_t *walk) {
         if (block.kind != ZL_QUEUE && !(block.kind == ZL_SCOPE && block.first)) continue;
         zl_backlog_row_t row = {.block = index, .generation = block.generation};
         row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.state == ZL_SNAPSHOT ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
+        if (row.kind == ZL_IN_SCOPE && block.size_bytes) row.kind = ZL_IN_PIPE;
         if (block.kind == ZL_QUEUE && !read_queue(walk, &block, &row)) continue;
         if (census->backlog_count == room) {
             zl_backlog_row_t *rows = realloc(census->backlogs, (room = 2 * room + 16) * sizeof row);
@@ -196,7 +197,7 @@ static void count_messages(const walk_t *walk) {
         zl_backlog_row_t *owner = backlog_of(walk, ticket.owner), *named = backlog_of(walk, ticket.block);
         if (ticket.owner == ZL_ROOT && ticket.orphaned_ns && named && named->kind == ZL_IN_SCOPE)
             named->kind = ZL_IN_ORPHANED_OUTBOX;
-        if (!owner || named || owner->kind != ZL_IN_QUEUE) continue;
+        if (!owner || named || (owner->kind != ZL_IN_QUEUE && owner->kind != ZL_IN_PIPE)) continue;
         zl_block_t message = block_at(walk, ticket.block);
         if (message.kind != ZL_MESSAGE) continue;
         walk->row_of[ticket.block] = walk->row_of[ticket.owner];

@@ -39,7 +39,8 @@ typedef enum zl_backlog_kind {
     ZL_IN_SCOPE,
     ZL_IN_OUTBOX,
     ZL_IN_ORPHANED_OUTBOX,
-    ZL_IN_SNAPSHOT /* published, so not waiting for anyone */
+    ZL_IN_SNAPSHOT, /* published, so not waiting for anyone */
+    ZL_IN_PIPE
 } zl_backlog_kind_t;
 
 /* What waits unread in one place. A storage that was sent there twice counts twice in `tensors` and once in `bytes`. */

@@ -224,7 +224,7 @@ typedef struct zl_queue {
 } zl_queue_t;
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
 
-/* The bytes of a one-way pipe's scope, the only scope that has any: how far its reader has come in a frame.
+/* The bytes of a pipe's scope, the only scope that has any: how far the reader of a one-way pipe has come in a frame.
  * Invariant: the header has been read and the body has not, if `header` is not 0 and `first_byte` is ZL_NO_BYTE_YET.
  * No pickle starts with that byte. Raw bytes that do are misread after a death in the very call that takes them. */
 enum { ZL_NO_BYTE_YET = 0xa5 };

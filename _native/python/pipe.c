@@ -91,8 +91,7 @@ static PyObject *read_frame(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "iiO", &fd, &most_bytes, &scope)) return NULL;
     zl_lease_t *lease = scope == Py_None ? NULL : zl_as_lease(scope);
     if (scope != Py_None && !lease) return NULL;
-    if (!lease || lease->size_bytes < sizeof(zl_bookmark_t)) return read_socket(fd, most_bytes);
-    return read_fifo(fd, most_bytes, (zl_bookmark_t *)lease->address);
+    return lease ? read_fifo(fd, most_bytes, (zl_bookmark_t *)lease->address) : read_socket(fd, most_bytes);
 }
 
 static PyObject *sleep_unless_broken(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -117,16 +116,21 @@ static PyObject *new_message(PyObject *Py_UNUSED(module), PyObject *args) {
                         : PyErr_Format(PyExc_ValueError, "a message cannot be empty");
 }
 
-static PyObject *unread_bytes(PyObject *Py_UNUSED(module), PyObject *object) {
-    zl_lease_t *owner = zl_as_lease(object);
-    if (!owner) return NULL;
+static PyObject *unread_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    zl_lease_t *owner;
+    unsigned long long first_tensor_bytes = 0, other_tensor_bytes = 0;
+    if (!PyArg_ParseTuple(args, "O!|KK", zl_lease_type, &owner, &first_tensor_bytes, &other_tensor_bytes)) return NULL;
     zl_pool_t *pool = owner->pool;
     zl_status_t status = zl_lock(pool);
     if (status) return zl_raise(status, pool);
     uint64_t size_bytes = 0;
     ZL_FOR_EACH_TICKET (pool, owner->block, ticket) {
-        const zl_block_t *block = &pool->blocks[pool->tickets[ticket].block];
-        if (block->kind == ZL_MESSAGE) size_bytes += block->size_bytes;
+        uint32_t index = pool->tickets[ticket].block;
+        const zl_block_t *message = &pool->blocks[index];
+        if (message->kind != ZL_MESSAGE) continue;
+        size_bytes += message->size_bytes;
+        ZL_FOR_EACH_TICKET (pool, index, kept)
+            size_bytes += kept == message->first ? first_tensor_bytes : other_tensor_bytes;
     }
     zl_unlock(pool);
     return PyLong_FromUnsignedLongLong(size_bytes);
@@ -206,7 +210,7 @@ int zl_install_pipes(PyObject *module) {
         {"read_frame", read_frame, METH_VARARGS, NULL},
         {"sleep_unless_broken", sleep_unless_broken, METH_VARARGS, NULL},
         {"new_message", new_message, METH_VARARGS, NULL},
-        {"unread_bytes", unread_bytes, METH_O, NULL},
+        {"unread_bytes", unread_bytes, METH_VARARGS, NULL},
         {"seal_scope", seal_scope, METH_O, NULL},
         {"is_sealed", is_sealed, METH_O, NULL},
         {"move_to_outbox", move_to_outbox, METH_VARARGS, NULL},

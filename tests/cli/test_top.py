@@ -55,6 +55,7 @@ def set_scene():
     for item in (kept["sent"], kept["sent"], "text"):
         kept["queue"].put(item)
     kept["ends"][0].send(of_bytes(100 * KIB))
+    kept["ends"][1].send(bytes(300 * KIB))
     dumps(of_bytes(200 * KIB))
 
 
@@ -66,11 +67,13 @@ def test_it_shows_who_holds_what_and_what_waits_where(job):
     assert (process["held_bytes"], process["sole_bytes"]) == (4 * MIB, 3 * MIB)
     assert [queue[key] for key in ("depth", "maxsize", "tensors", "pids")] == [3, 8, 2, [pid]]
     assert MIB < queue["bytes"] < MIB + KIB
-    assert [(other["kind"], other["tensors"], other["bytes"], other["pids"]) for other in pool["other_channels"]] == [
-        ("pipe", 1, 200 * KIB, [pid]),
-        ("pool_or_loader", 1, 100 * KIB, [pid]),
+    others = pool["other_channels"]
+    assert [(other["kind"], other["tensors"], other["bytes"] // KIB, other["pids"]) for other in others] == [
+        ("pipe", 0, 300, [pid]),
+        ("pipe", 1, 200, [pid]),
+        ("pipe", 1, 100, [pid]),
     ]
-    assert pool["unread_bytes"] == queue["bytes"] + 300 * KIB
+    assert pool["unread_bytes"] == queue["bytes"] + sum(other["bytes"] for other in others)
     assert pool["devices"]["cpu"]["live_bytes"] == job.call(mp.stats).live_bytes
     text = top(job, "--once")
     assert re.search(rf"^ *{pid} +4 MiB +3 MiB +2 ", text, re.MULTILINE)

@@ -7,7 +7,9 @@ Where that fails, any reader that is left is no end of ours, and items go the st
 
 from __future__ import annotations
 
+import errno
 import fcntl
+import functools
 import io
 import os
 import pickle
@@ -31,7 +33,7 @@ _standard: Any = connection  # for its private names
 
 # The longest bodies that the standard Connection writes in one call, and that the kernel takes whole or not at all.
 _SOCKET_BYTES, _FIFO_BYTES = 16384, select.PIPE_BUF - 4
-_BOOKMARK_BYTES = 8  # the C code notes there how far a FIFO has been read
+_SCOPE_BYTES = 8  # for the C code to note how far a FIFO has been read. A census knows a pipe's scope by them
 
 # The frame that names a block is a pickle of `load(handle)`, so that a plain Connection can receive the item too.
 _HANDLE_BYTES = 56
@@ -105,7 +107,10 @@ class Connection(connection.Connection):
             if owner.scope is not None and native.is_sealed(owner.scope):  # since we claimed it
                 native.seal_scope(owner.scope)
             may_be_sent = True
-            self._send_bytes(body)  # type: ignore[attr-defined]
+            if len(body) > _SOCKET_BYTES:
+                self._send_bytes(body)  # type: ignore[attr-defined]
+            else:
+                self._send(len(body).to_bytes(4) + body)  # type: ignore[attr-defined]
         except BaseException as error:
             if not may_be_sent or not handlers.raised(error):  # a signal may come just after the write
                 owner.discard()
@@ -116,11 +121,12 @@ class Connection(connection.Connection):
         """The body of a frame that names the pickle, or if the pool cannot take that, the pickle itself."""
         if (scope := owner.find_scope()) is not None:
             try:
-                if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(scope):
-                    pressure.wait_until(lambda: self._has_room(owner.scope), self._handle)
+                if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(owner):
+                    pressure.wait_until(functools.partial(self._has_room, owner), self._handle)
                 message = native.new_message(scope, parts)
                 self._ahead_bytes += message.nbytes
-                return _BEFORE_HANDLE + owner.keep(message) + _AFTER_HANDLE
+                owner.handles.append(handle := message.offer(b"", scope))
+                return _BEFORE_HANDLE + handle + _AFTER_HANDLE
             except PoolExhaustedError:
                 pass
             finally:
@@ -128,14 +134,19 @@ class Connection(connection.Connection):
         count_fallback(Fallback.item_not_pooled)
         return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
 
-    def _has_room(self, scope: Any) -> bool:
-        """The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too."""
-        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(scope))
-        if self._ahead_bytes >= pressure.UNREAD_BYTES:
-            question = termios.TIOCOUTQ if self._is_socket else termios.FIONREAD
-            if not any(fcntl.ioctl(self._handle, question, bytes(4))):
-                self._ahead_bytes = 0
-        return self._ahead_bytes < pressure.UNREAD_BYTES
+    def _has_room(self, owner: Any) -> bool:
+        """Where there is none, it raises what a write to a full descriptor would."""
+        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(owner.scope))
+        if self._ahead_bytes < pressure.UNREAD_BYTES:
+            return True
+        # The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too.
+        if not any(fcntl.ioctl(self._handle, termios.TIOCOUTQ if self._is_socket else termios.FIONREAD, bytes(4))):
+            self._ahead_bytes = 0
+            return True
+        os.write(self._handle, b"")  # nothing else tells that a socket was shut down in this direction alone
+        if not os.get_blocking(self._handle):
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        return False
 
     def recv(self) -> Any:
         if self._handle is None or not self._readable:
@@ -150,23 +161,29 @@ class Connection(connection.Connection):
         finally:
             del body  # a traceback would keep the block
 
+    def recv_bytes(self, maxlength: int | None = None) -> bytes:
+        if maxlength is not None or self._handle is None or not self._readable:
+            return super().recv_bytes(maxlength)
+        return self._standing_alone(self._read_frame(_SOCKET_BYTES))
+
     def _recv_bytes(self, maxsize: int | None = None) -> io.BytesIO | None:
-        """Gives the whole pickle of an item that was sent. Its tensors no longer depend on this pipe."""
         body = self._read_frame(_SOCKET_BYTES if maxsize is None else int(min(maxsize, _SOCKET_BYTES)), maxsize)
         if body is None:
             return None
-        if isinstance(body, io.BytesIO):
+        file = io.BytesIO(self._standing_alone(body))
+        size = file.seek(0, io.SEEK_END)
+        return None if maxsize is not None and size > maxsize else file
+
+    def _standing_alone(self, body: Any) -> bytes:
+        """For an item that was sent, this is its whole pickle, whose tensors no longer depend on this pipe."""
+        if type(body) is not bytes:
             body = body.getvalue()
         elif len(body) == _NAMING_BYTES:
             body = bytes(_message_named_by(body) or body)
-            if maxsize is not None and len(body) > maxsize:
-                return None
-        file = io.BytesIO(body if self._scope is None else native.move_to_outbox(self._scope, body))
-        file.seek(0, io.SEEK_END)
-        return file
+        return body if self._scope is None else native.move_to_outbox(self._scope, body)  # type: ignore[no-any-return]
 
     def _read_frame(self, short_bytes: int, most_bytes: int | None = None) -> bytes | io.BytesIO | None:
-        found = native.read_frame(self._handle, short_bytes, self._scope)
+        found = native.read_frame(self._handle, short_bytes, None if self._is_socket else self._scope)
         if isinstance(found, bytes):
             return found
         read = self._recv  # type: ignore[attr-defined]
@@ -211,15 +228,18 @@ def _adopt(plain: Any, is_socket: bool, scope: native.Lease | None, far_scope: b
     return plain  # type: ignore[no-any-return]
 
 
+def _new_scope() -> native.Lease:
+    scope = native.allocate(_SCOPE_BYTES, lib.ZL_SCOPE)
+    memoryview(scope)[:] = bytes(_SCOPE_BYTES)
+    return scope
+
+
 def make(duplex: bool) -> tuple[Connection, Connection]:
     first, second = connection.Pipe(duplex)
     try:
-        to_first = native.allocate(0 if duplex else _BOOKMARK_BYTES, lib.ZL_SCOPE)
-        to_second = native.allocate(0, lib.ZL_SCOPE) if duplex else None
+        to_first, to_second = _new_scope(), _new_scope() if duplex else None
     except PoolExhaustedError:
         return _adopt(first, duplex, None, None), _adopt(second, duplex, None, None)
-    if not duplex:
-        memoryview(to_first)[:] = bytes(_BOOKMARK_BYTES)
     return (
         _adopt(first, duplex, to_first, None if to_second is None else to_second.name(b"")),
         _adopt(second, duplex, to_second, to_first.name(b"")),

@@ -7,10 +7,9 @@ import os
 import queue
 import threading
 from multiprocessing import context, reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import handlers
-from .._base.calls import Call
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._codec import Block, Message, Owner, encode_in_parts, standard
@@ -19,7 +18,11 @@ from . import ends, pressure, spill
 # What the standard queue's pipe holds, in which no item takes under 8 bytes. No program can count on more.
 _PIPE_BYTES = 64 << 10
 _UNREAD_ITEMS = _PIPE_BYTES // 8
-_UNCHECKED_BYTES = 256 << 10  # counting the unread bytes walks the queue, so a writer does it only this often
+# That pipe also keeps a writer from filling the memory with tensors. Torch pickles the first in a message as over 192
+# bytes, and any other as over 32. Here they count for the same share of our limit.
+_TENSOR_WEIGHTS = [pressure.UNREAD_BYTES * nbytes // _PIPE_BYTES for nbytes in (192, 32)]
+_PUTS_PER_CHECK = 32  # counting what is unread walks the queue, so small items share one count
+_SMALL_BYTES = 16 << 10
 
 
 class _Closed:
@@ -42,8 +45,10 @@ class _Message(Message):
     is_delegated = Owner.is_delegated  # the standard Pool sends from a thread of its own
 
 
-def _loads(data: bytes) -> Any:
-    return reduction.ForkingPickler.loads(data)
+class _Raw(NamedTuple):
+    """What `send_bytes` was given."""
+
+    data: bytes
 
 
 class _Reader(ends.Reader):
@@ -64,14 +69,19 @@ class _Reader(ends.Reader):
             pass
         return True
 
-    def recv(self) -> Any:
+    def _take(self) -> Any:
         item = self._taken.pop() if self._taken else self._channel[None]
         while item is spill.ABSENT:
             item = self._channel[None]
         return item
 
+    def recv(self) -> Any:
+        item = self._take()
+        return reduction.ForkingPickler.loads(item.data) if type(item) is _Raw else item
+
     def recv_bytes(self) -> bytes:
-        return bytes(reduction.ForkingPickler.dumps(self.recv()))
+        item = self._take()
+        return item.data if type(item) is _Raw else bytes(reduction.ForkingPickler.dumps(item))
 
     def close(self) -> None:
         channel, self._channel = self._channel, _CLOSED
@@ -82,7 +92,7 @@ class _Reader(ends.Reader):
 
 
 class _Writer(ends.Writer):
-    _unchecked_bytes = 0
+    _unchecked_puts = 0
 
     def send(self, obj: Any) -> None:
         if standard.is_unaltered():
@@ -91,8 +101,7 @@ class _Writer(ends.Writer):
             self.send_bytes(reduction.ForkingPickler.dumps(obj))
 
     def send_bytes(self, data: Any) -> None:
-        """`data` must be a pickle."""
-        self._send_pickled(Call(_loads, bytes(data)))
+        self._send_pickled(_Raw(bytes(data)))
 
     def prepare(self) -> native.Channel:
         """Returns the channel once it has room for another item."""
@@ -101,16 +110,17 @@ class _Writer(ends.Writer):
             native.sleep_unless_broken(self.fileno(), 0)
         if channel.length() >= _UNREAD_ITEMS:
             pressure.wait_until(lambda: self._channel.length() < _UNREAD_ITEMS, self.fileno())
+        self._unchecked_puts += 1
+        if self._unchecked_puts >= _PUTS_PER_CHECK:
+            self._wait_for_room()
         return channel
 
     def _send_pickled(self, obj: Any) -> None:
         channel = self.prepare()
         parts = encode_in_parts(obj, message := _Message(channel.lease.pool))
         try:
-            self._unchecked_bytes += len(parts[0]) if len(parts) == 1 else _UNCHECKED_BYTES
-            if self._unchecked_bytes >= _UNCHECKED_BYTES:
-                self._wait_until_below(pressure.UNREAD_BYTES)
-                self._unchecked_bytes = 0
+            if len(parts) > 1 or len(parts[0]) > _SMALL_BYTES:
+                self._wait_for_room()
             if not _try_put(channel, parts, message):
                 self._wait_until_below(_PIPE_BYTES)  # what is read meanwhile may make room
                 if not _try_put(channel, parts, message):
@@ -122,9 +132,13 @@ class _Writer(ends.Writer):
         finally:
             message.leases.clear()  # a traceback would keep them
 
-    def _wait_until_below(self, nbytes: int) -> None:
-        if native.unread_bytes(self._channel.lease) >= nbytes:
-            pressure.wait_until(lambda: native.unread_bytes(self._channel.lease) < nbytes, self.fileno())
+    def _wait_for_room(self) -> None:
+        self._wait_until_below(pressure.UNREAD_BYTES, *_TENSOR_WEIGHTS)
+        self._unchecked_puts = 0
+
+    def _wait_until_below(self, nbytes: int, *weights: int) -> None:
+        if native.unread_bytes(self._channel.lease, *weights) >= nbytes:
+            pressure.wait_until(lambda: native.unread_bytes(self._channel.lease, *weights) < nbytes, self.fileno())
 
     def close(self) -> None:
         if not self._channel.reader_closed:

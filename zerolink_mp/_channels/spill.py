@@ -45,15 +45,16 @@ def put(channel: native.Channel, parts: list[Any], leases: list[native.Lease]) -
 
 
 def _fetch(path: str, name: str, receipt: bytes) -> Any:
-    state = memoryview(blocks.claim(receipt, lib.ZL_MESSAGE))
-    try:
-        fd = discovery.reopen(path, lambda link: name in link)
-    except PermissionError:
-        fd = None
-    if fd is None:
-        state[:] = _UNREACHABLE
-        return ABSENT
-    with open(fd, "rb") as file:
-        item = pickle.load(file)
-    state[:] = _LOADED  # only now, because a signal handler that raises in here puts the message back
-    return item
+    # The sender waits while we have the receipt, so the traceback of an item that fails to load must not keep it.
+    with memoryview(blocks.claim(receipt, lib.ZL_MESSAGE)) as state:
+        try:
+            fd = discovery.reopen(path, lambda link: name in link)
+        except PermissionError:
+            fd = None
+        if fd is None:
+            state[:] = _UNREACHABLE
+            return ABSENT
+        with open(fd, "rb") as file:
+            item = pickle.load(file)
+        state[:] = _LOADED  # only now, because a signal handler that raises in here puts the message back
+        return item

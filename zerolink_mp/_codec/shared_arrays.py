@@ -44,11 +44,19 @@ def rebuild(handle: bytes, writeable: bool, *layout: Any) -> Any:
 
 
 def _lease_under(array: Any) -> native.Lease | None:
-    """A view by way of a memoryview, or from ``as_strided``, has a link in its chain that is no array."""
+    """A view by way of a memoryview, or from ``as_strided``, has a link in its chain that is no array.
+
+    The chain may end at any object with a buffer, whose own attribute `base` could mean anything.
+    """
     source = array
-    while source is not None and type(source) is not _Memory:
-        source = source.obj if type(source) is memoryview else getattr(source, "base", None)
-    return None if source is None else source.lease
+    while type(source) is not _Memory:
+        if type(source) is memoryview:
+            source = source.obj
+        elif isinstance(source, numpy.ndarray) or type(source).__module__.startswith("numpy."):
+            source = getattr(source, "base", None)
+        else:
+            return None
+    return source.lease
 
 
 def _reduce_shared(owner: Owner, array: Any) -> Reduced | None:

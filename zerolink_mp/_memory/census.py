@@ -10,7 +10,7 @@ from . import statistics
 from .pool import MemoryPool
 from .statistics import Stats
 
-Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot"]
+Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot", "pipe"]
 _KINDS: tuple[Kind, ...] = get_args(Kind)  # in the order of zl_backlog_kind_t
 _UNBOUNDED = 2**64 - 1
 
@@ -152,7 +152,7 @@ def take(pool: MemoryPool, *, locked: bool = False) -> Census:
             backlogs=tuple(
                 backlog
                 for backlog in sorted(backlogs, key=lambda backlog: -backlog.size_bytes)
-                if backlog.tensors or backlog.kind == "queue"
+                if backlog.tensors or backlog.size_bytes or backlog.kind == "queue"
             ),
             unread_bytes=found.unread_bytes,
         )

@@ -10,7 +10,7 @@ Document = dict[str, Any]
 
 VERSION = 1
 _UNKNOWN = Process("", "", 0)
-_CHANNELS = {"scope": "pool_or_loader", "outbox": "pipe", "orphaned_outbox": "pipe_of_ended_sender"}
+_CHANNELS = {"scope": "pool_or_loader", "pipe": "pipe", "outbox": "pipe", "orphaned_outbox": "pipe_of_ended_sender"}
 _MEMBER_FIELDS = ("alive", "held_bytes", "held_blocks", "sole_bytes", "gpu_bytes")
 _DEVICE_FIELDS = ("live_bytes", "live_blocks", "resident_bytes", "pinned_bytes", "peak_bytes", "limit_bytes")
 
