@@ -1,12 +1,12 @@
 /* Queues of messages between processes.
  *
- * Offers: putting, getting and waiting, on a queue that is a block of a pool.
+ * Offers: putting, getting, claiming and waiting, on a queue that is a block of a pool.
  * Needs: pool.
  * Locking: call with no lock; each call takes the pool's lock for as long as it needs it. The caller must have a lease
  * on the queue's block.
  *
- * Only zl_queue_wait() waits for an event. To wait without missing an event: read zl_queue_epoch(), try the call, and
- * on ZL_AGAIN wait for that epoch to pass. */
+ * Only zl_queue_wait() and zl_queue_sleep() wait for an event. To wait without missing an event: read zl_queue_epoch(),
+ * try the call, and on ZL_AGAIN wait for that epoch to pass. */
 #ifndef ZL_CHANNELS_H
 #define ZL_CHANNELS_H
 
@@ -20,6 +20,7 @@ typedef struct zl_port { /* one process's end of a queue */
     int bell, ringer;
     _Atomic uint32_t rests, rests_left; /* how many waits go straight to sleep since spinning last failed */
     _Atomic bool has_core;              /* the last yield found nobody else waiting to run */
+    _Atomic bool roused;                /* set by zl_queue_rouse(), for the reader in this process to clear */
     const void *_Atomic trail[8];       /* the cache lines that the last get touched */
 } zl_port_t;
 
@@ -52,5 +53,28 @@ bool zl_queue_is_full(zl_port_t *port);
 bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event); /* a hint, read without the lock */
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event);
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns);
+/* Waits for ZL_READABLE with no time limit. A death can lose a wake-up, so this is only for a queue whose users are
+ * watched by a process that calls zl_queue_rouse(), which wakes every reader, after each death. */
+void zl_queue_sleep(zl_port_t *port, uint32_t epoch);
+void zl_queue_rouse(zl_port_t *port);
+/* For claims.c. zl_queue_take() is a get that calls `note` in the commit that takes the message, and takes nothing if
+ * that fails. zl_queue_restore() is an unget under the lock. It commits, and needs a free ticket. */
+zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(zl_port_t *port, uint32_t message));
+void zl_queue_restore(zl_port_t *port, uint32_t message);
+
+/* claims.c. A claim is a get that can be undone until it is finished. It is abandoned when its process dies, or ends
+ * its last lease on the message. Finishing gives ZL_EXPIRED if this process does not have the claim. */
+zl_status_t zl_queue_claim(zl_port_t *port, zl_mail_t *mail);
+zl_status_t zl_queue_finish(zl_port_t *port, uint32_t message, bool goes_back);
+/* Puts the messages of abandoned claims back at the front, unless the lock is busy or somebody has only just looked. */
+void zl_queue_reclaim(zl_port_t *port);
+/* Ends the oldest claim of a process, or for pid 0 of any, and gives the caller a lease on its message. It gives
+ * ZL_AGAIN for a claim that is too young, which it still describes, or if there is none. */
+typedef struct zl_seized {
+    uint32_t message;
+    int pid;
+    uint64_t age_ns;
+} zl_seized_t;
+zl_status_t zl_queue_seize(zl_port_t *port, int pid, uint64_t least_age_ns, zl_seized_t *seized);
 
 #endif

@@ -165,7 +165,7 @@ static void prefetch_trail(const zl_port_t *port) {
         zl_prefetch(atomic_load_explicit(&port->trail[i], memory_order_relaxed));
 }
 
-zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
+zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(zl_port_t *port, uint32_t message)) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
     prefetch_trail(port);
@@ -181,6 +181,11 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
         zl_unlock(pool);
         return ZL_NO_ADDRESSES;
     }
+    if (ticket && note && (status = note(port, pool->tickets[ticket].block))) {
+        zl_rollback(pool);
+        zl_unlock(pool);
+        return status;
+    }
     if (ticket) {
         note_trail(port, &pool->tickets[ticket]);
         mail->message = pool->tickets[ticket].block;
@@ -194,6 +199,14 @@ zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) {
     zl_unlock(pool);
     if (ticket && bounded) announce(queue, ZL_WRITABLE);
     return ticket ? ZL_OK : ZL_AGAIN;
+}
+
+zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) { return zl_queue_take(port, mail, NULL); }
+
+void zl_queue_restore(zl_port_t *port, uint32_t message) {
+    ZL_ASSERT(port->pool->header->free_tickets);
+    enqueue(port, message, true);
+    announce(queue_of(port), ZL_READABLE);
 }
 
 void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail) {
@@ -291,4 +304,18 @@ void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t t
     ZL_STEP("asleep");
     struct timespec timeout = {0, (long)zl_min(timeout_ns, RECHECK_NS)};
     if (syscall(SYS_futex, word, FUTEX_WAIT, epoch, &timeout, NULL, 0)) add_sleepers(word, epoch, -ZL_SLEEPER);
+}
+
+void zl_queue_sleep(zl_port_t *port, uint32_t epoch) {
+    _Atomic uint64_t *word = &queue_of(port)->events[ZL_READABLE];
+    if (add_sleepers(word, epoch, ZL_SLEEPER) && syscall(SYS_futex, word, FUTEX_WAIT, epoch, NULL, NULL, 0))
+        add_sleepers(word, epoch, -ZL_SLEEPER);
+}
+
+/* The count of sleepers is no guide here: a process may have died between lowering it and waking one. */
+void zl_queue_rouse(zl_port_t *port) {
+    _Atomic uint64_t *word = &queue_of(port)->events[ZL_READABLE];
+    port->roused = true;
+    for (uint64_t seen = *word; !atomic_compare_exchange_weak(word, &seen, (uint32_t)(seen + 1));) zl_pause();
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

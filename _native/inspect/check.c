@@ -56,6 +56,24 @@ static const char *check_tickets(zl_pool_t *pool, tally_t *tally) {
     return NULL;
 }
 
+/* Each ZL_CLAIMS block belongs to one queue. A message is in one place: unread in a queue, or claimed. This goes after
+ * the tickets have been counted, and before the holds are. */
+static const char *check_claims(zl_pool_t *pool, tally_t *tally) {
+    const zl_header_t *header = pool->header;
+    for (uint32_t index = 1; index < header->blocks_end; index++) {
+        const zl_block_t *queue = &pool->blocks[index];
+        if (!queue->references || queue->kind != ZL_QUEUE || !queue->state) continue;
+        REQUIRE(queue->state < header->blocks_end && pool->blocks[queue->state].kind == ZL_CLAIMS);
+        REQUIRE(++tally->references[queue->state] == 1);
+        ZL_FOR_EACH_TICKET (pool, queue->state, claim) {
+            uint32_t message = pool->tickets[claim].block, member = pool->blocks[message].state % ZL_MAX_MEMBERS;
+            REQUIRE(pool->blocks[message].kind == ZL_MESSAGE && member && member < header->members_end);
+            REQUIRE(tally->references[message] == 1);
+        }
+    }
+    return NULL;
+}
+
 static const char *check_runs(zl_pool_t *pool, tally_t *tally) {
     const zl_header_t *header = pool->header;
     uint64_t used_pages = 0;
@@ -174,7 +192,7 @@ static const char *check_overlap(zl_pool_t *pool, tally_t *tally) {
 
 const char *zl_check(zl_pool_t *pool) {
     static const char *(*const checks[])(zl_pool_t *, tally_t *) = {
-        check_holds, check_tickets, check_runs, check_lists, check_blocks, check_overlap,
+        check_tickets, check_claims, check_holds, check_runs, check_lists, check_blocks, check_overlap,
     };
     if (zl_lock(pool)) return "the lock cannot be taken";
     tally_t tally = {.references = calloc(pool->header->blocks_end, sizeof(uint32_t))};

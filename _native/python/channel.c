@@ -11,6 +11,8 @@ static const double RECHECK_SECONDS = 0.05; /* a sender may be killed before it 
 /* From Channel.bind(). */
 static PyObject *handler_caused, *wait_for_descriptors, *select_names, *select_name;
 
+static PyObject *channel_type;
+
 typedef struct channel {
     PyObject_HEAD
     zl_lease_t *lease;
@@ -66,6 +68,7 @@ static bool give_turns(channel_t *channel, double seconds) {
 }
 
 static zl_status_t has_message(channel_t *channel, void *Py_UNUSED(nothing)) {
+    zl_queue_reclaim(&channel->port);
     return zl_queue_length(&channel->port) || has_unreturned(channel) ? ZL_OK : ZL_AGAIN;
 }
 
@@ -171,32 +174,39 @@ static PyObject *deliver(channel_t *channel, zl_mail_t *mail, bool written, PyOb
  * passed a temporary. From Python 3.14 a frame may borrow its references, and the count proves nothing. */
 static bool is_temporary(PyObject *item) { return Py_Version < 0x030E0000 && Py_REFCNT(item) == 2; }
 
-static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
+static void write_number(zl_numbered_t *numbered, zl_pool_t *pool, const zl_mail_t *mail, char *room, size_t at) {
+    memcpy(room + at, &numbered->number, sizeof numbered->number);
+    numbered->size_bytes = at + sizeof numbered->number;
+    for (size_t i = 0; i < mail->count; i++) numbered->size_bytes += zl_size_bytes(pool, mail->blocks[i]);
+}
+
+PyObject *zl_put_plain(PyObject *object, PyObject *item, bool temporary, PyObject *timeout, zl_numbered_t *numbered) {
+    channel_t *channel = (channel_t *)object;
     /* Too large for a small thread's stack, so one is kept. It is taken while in use, since put() can be re-entered. */
     static zl_plain_t *spare;
-    if (!zl_expect_arguments(count, 2)) return NULL;
     if (channel->port.ringer < 0) return refuse_closed();
-    double seconds = args[1] == Py_None ? INFINITY : PyFloat_AsDouble(args[1]);
+    double seconds = timeout == Py_None ? INFINITY : PyFloat_AsDouble(timeout);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
     zl_plain_t *plain = spare ? spare : malloc(sizeof *plain);
     if (!plain) return PyErr_NoMemory();
     spare = NULL;
     zl_pool_t *pool = channel->port.pool;
     zl_prefetch(&pool->blocks[channel->port.queue]);
-    bool temporary = is_temporary(args[0]);
     zl_patience_t *patience = &zl_patience, before = *patience;
     *patience = (zl_patience_t){seconds, zl_hooks.full_error};
     PyObject *end_pickle = ZL_TRACE_BEGIN("pickle");
-    int is_plain = zl_plain_read(plain, args[0], temporary, pool);
+    int is_plain = zl_plain_read(plain, item, temporary, pool);
     if (end_pickle) zl_trace_end(end_pickle, is_plain);
     PyObject *result = is_plain ? NULL : Py_NewRef(Py_False);
     if (is_plain > 0) {
         uint32_t blocks[ZL_MAIL_BLOCKS];
         zl_mail_t mail;
         start_mail(&mail, blocks);
-        char *room = place_message(pool, &mail, zl_plain_bytes(plain), ZL_SHORT_BYTES);
+        size_t size_bytes = zl_plain_bytes(plain);
+        char *room = place_message(pool, &mail, size_bytes + (numbered ? sizeof numbered->number : 0), ZL_SHORT_BYTES);
         if (room) zl_plain_write(plain, room, &mail);
-        result = deliver(channel, &mail, room, args[1]);
+        if (room && numbered) write_number(numbered, pool, &mail, room, size_bytes);
+        result = deliver(channel, &mail, room, timeout);
         if (result && plain->count) zl_count_with_gil(pool, ZL_TENSORS_SENT, plain->count);
     }
     *patience = before;
@@ -204,6 +214,10 @@ static PyObject *put_if_plain(channel_t *channel, PyObject *const *args, Py_ssiz
     free(spare);
     spare = plain;
     return result;
+}
+
+static PyObject *put_if_plain(PyObject *channel, PyObject *const *args, Py_ssize_t count) {
+    return zl_expect_arguments(count, 2) ? zl_put_plain(channel, args[0], is_temporary(args[0]), args[1], NULL) : NULL;
 }
 
 /* Copies the parts of a pickle into the mail. Their buffers stay exported from measuring to copying, so that none can
@@ -239,7 +253,10 @@ static PyObject *put_pickle(channel_t *channel, PyObject *const *args, Py_ssize_
     return result;
 }
 
-static zl_status_t try_get(channel_t *channel, void *mail) { return zl_queue_get(&channel->port, mail); }
+static zl_status_t try_get(channel_t *channel, void *mail) {
+    zl_queue_reclaim(&channel->port);
+    return zl_queue_get(&channel->port, mail);
+}
 
 static PyObject *open_message(zl_pool_t *pool, uint32_t message) {
     const char *bytes = zl_address(pool, message);
@@ -327,6 +344,50 @@ static PyObject *get(channel_t *channel, PyObject *timeout) {
     return item;
 }
 
+static zl_status_t try_claim(channel_t *channel, void *mail) {
+    if (has_unreturned(channel)) {
+        zl_status_t status = zl_queue_unget(&channel->port, channel->unreturned);
+        if (status) return status;
+        zl_release(channel->port.pool, channel->unreturned);
+        channel->unreturned = 0;
+    }
+    zl_queue_reclaim(&channel->port);
+    return zl_queue_claim(&channel->port, mail);
+}
+
+/* Unlike get(), this can be a method. If a signal handler makes the caller lose the result, the lease in it ends, and
+ * so the claim is abandoned. */
+static PyObject *claim(channel_t *channel, PyObject *timeout) {
+    if (channel->reader_closed) return refuse_closed();
+    uint32_t blocks[ZL_MAIL_BLOCKS];
+    zl_mail_t mail;
+    start_mail(&mail, blocks);
+    outcome_t outcome = keep_trying(channel, ZL_READABLE, timeout, timeout != Py_None, try_claim, &mail);
+    if (outcome != SUCCEEDED) {
+        if (outcome != RAISED) PyErr_SetNone(outcome == TIMED_OUT ? zl_hooks.empty_error : PyExc_EOFError);
+        return NULL;
+    }
+    zl_pool_t *pool = channel->port.pool;
+    PyObject *item, *result = NULL;
+    ZL_TRACED("rebuild", item = open_message(pool, mail.message));
+    if (item) {
+        zl_retain(pool, mail.message);
+        result = Py_BuildValue("NN", zl_lease_adopt(pool, mail.message), item);
+    } else if (zl_queue_finish(&channel->port, mail.message, was_interrupted()) == ZL_GAVE_UP) {
+        PyErr_Clear(); /* a handler has raised while we waited for the lock */
+        zl_raise(ZL_GAVE_UP, pool);
+    }
+    zl_drop_mail(pool, &mail);
+    return result;
+}
+
+static PyObject *finish(channel_t *channel, PyObject *const *args, Py_ssize_t count) {
+    zl_lease_t *message = zl_expect_arguments(count, 2) ? zl_as_lease(args[0]) : NULL;
+    if (!message) return NULL;
+    zl_status_t status = zl_queue_finish(&channel->port, message->block, args[1] == Py_True);
+    return status && status != ZL_EXPIRED ? zl_raise(status, channel->port.pool) : PyBool_FromLong(!status);
+}
+
 /* As on a pipe, end of file counts as something to read. */
 static PyObject *poll_for_message(channel_t *channel, PyObject *timeout) {
     if (channel->reader_closed) return refuse_closed();
@@ -366,6 +427,7 @@ static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *length(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    zl_queue_reclaim(&channel->port);
     return PyLong_FromUnsignedLongLong(zl_queue_length(&channel->port) + has_unreturned(channel));
 }
 
@@ -427,6 +489,12 @@ static void channel_dealloc(channel_t *channel) {
     Py_DECREF(type);
 }
 
+zl_port_t *zl_port_of(PyObject *channel) {
+    if (Py_TYPE(channel) == (PyTypeObject *)channel_type) return &((channel_t *)channel)->port;
+    PyErr_SetString(PyExc_TypeError, "a Channel is needed");
+    return NULL;
+}
+
 static PyObject *new_queue(PyObject *Py_UNUSED(module), PyObject *capacity) {
     uint64_t items = capacity == Py_None ? UINT64_MAX : PyLong_AsUnsignedLongLong(capacity);
     zl_lease_t *lease = PyErr_Occurred() ? NULL : zl_lease_allocate(zl_home(), sizeof(zl_queue_t), ZL_QUEUE);
@@ -446,6 +514,8 @@ int zl_install_channels(PyObject *module) {
         {"put_if_plain", ZL_FAST(put_if_plain)},
         {"put_pickle", ZL_FAST(put_pickle)},
         {"wait_for_room", (PyCFunction)wait_for_room, METH_O, NULL},
+        {"claim", (PyCFunction)claim, METH_O, NULL},
+        {"finish", ZL_FAST(finish)},
         {"poll", (PyCFunction)poll_for_message, METH_O, NULL},
         {"join", (PyCFunction)join, METH_NOARGS, NULL},
         {"task_done", (PyCFunction)task_done, METH_NOARGS, NULL},
@@ -464,6 +534,6 @@ int zl_install_channels(PyObject *module) {
     static PyMethodDef functions[] = {{"new_queue", new_queue, METH_O, NULL}, {0}};
     PyObject *type = PyType_FromSpec(&spec);
     int failed = !type || PyModule_AddType(module, (PyTypeObject *)type) || PyModule_AddFunctions(module, functions);
-    Py_XDECREF(type);
+    channel_type = type;
     return failed;
 }

@@ -228,9 +228,68 @@ static void judge_unget(void) {
     EXPECT(!notes->done || length == notes->done || length == notes->done + 1);
 }
 
+static zl_mail_t claims[2];
+
+static void claim_two(void) {
+    static uint32_t carried[COUNT(claims)][ZL_MAIL_BLOCKS];
+    for (size_t i = 0; i < COUNT(claims); i++) {
+        claims[i].blocks = carried[i];
+        EXPECT_OK(zl_queue_claim(&port, &claims[i]));
+    }
+}
+
+static void reclaim(void) {
+    ((zl_queue_t *)zl_address(pool, port.queue))->next_reclaim_ns = 0;
+    zl_queue_reclaim(&port);
+}
+
+static void judge_both_back(void) {
+    reclaim();
+    EXPECT_EQUAL(drain(2), 2);
+    EXPECT_EQUAL(zl_queue_unfinished(&port), 2);
+}
+
+static void finish_two(void) {
+    for (; notes->done < 2; notes->done++) EXPECT_OK(zl_queue_finish(&port, claims[notes->done].message, false));
+}
+
+static void judge_finish(void) {
+    reclaim();
+    uint64_t length = drain(2);
+    EXPECT(length + notes->done == 2 || length + notes->done == 1);
+}
+
+static void give_two_back(void) {
+    for (size_t i = COUNT(claims); i--;) EXPECT_OK(zl_queue_finish(&port, claims[i].message, true));
+}
+
+/* Leaves the claims of a reader that has ended, and that nobody has swept. */
+static void claim_and_exit(void) {
+    queue_two();
+    pid_t reader = checked_fork();
+    if (!reader) {
+        claim_two();
+        _exit(0);
+    }
+    expect_success(reader);
+}
+
+static void seize_two(void) {
+    zl_seized_t seized;
+    EXPECT_EQUAL(zl_queue_seize(&port, getpid(), 0, &seized), ZL_AGAIN);
+    EXPECT_EQUAL(zl_queue_seize(&port, 0, UINT64_MAX, &seized), ZL_AGAIN);
+    for (; notes->done < 2; notes->done++) EXPECT_OK(zl_queue_seize(&port, seized.pid, 0, &seized));
+}
+
 static void queue_two_privately(void) {
     port = new_queue(pool, UINT64_MAX);
     queue_two();
+}
+
+static void claim_two_privately(void) {
+    queue_two_privately();
+    claim_two();
+    for (size_t i = 0; i < COUNT(claims); i++) zl_drop_mail(pool, &claims[i]);
 }
 
 static void drop_queue(void) { zl_release(pool, port.queue); }
@@ -393,6 +452,12 @@ static const scenario_t SCENARIOS[] = {
     {"wake", start_sleeper, NULL, put_empty_letter, judge_sleeper},
     {"get", queue_two, NULL, get_two, judge_get},
     {"unget", queue_two, NULL, get_and_unget, judge_unget},
+    {"claim-message", queue_two, NULL, claim_two, judge_both_back},
+    {"finish", queue_two, claim_two, finish_two, judge_finish},
+    {"give-back", queue_two, claim_two, give_two_back, judge_both_back},
+    {"reclaim", claim_and_exit, NULL, reclaim, judge_both_back},
+    {"seize", claim_and_exit, NULL, seize_two, judge_finish},
+    {"drop-claims", NULL, claim_two_privately, drop_queue, NULL},
     {"drop-queue", NULL, queue_two_privately, drop_queue, NULL},
     {"sweep", offer_and_exit, NULL, sweep, claim_offered},
     {"end-grace", offer_and_exit_without_grace, NULL, sweep, judge_all_expired},

@@ -23,6 +23,12 @@ SCENARIOS = [
     "wake",
     "get",
     "unget",
+    "claim-message",
+    "finish",
+    "give-back",
+    "reclaim",
+    "seize",
+    "drop-claims",
     "drop-queue",
     "sweep",
     "end-grace",
@@ -47,7 +53,9 @@ def test_a_second_death_during_the_repair_harms_nobody_else(program, scenario):
     assert run(program("kill_points"), scenario, "twice")["deaths"] >= 10
 
 
-@pytest.mark.parametrize("scenario", ["allocate", "offer", "claim", "release", "fork", "put", "get", "sweep", "trim"])
+@pytest.mark.parametrize(
+    "scenario", ["allocate", "offer", "claim", "release", "fork", "put", "get", "claim-message", "sweep", "trim"]
+)
 def test_the_same_deaths_break_a_pool_that_does_not_roll_back(program, scenario):
     status, output = attempt(program("kill_points"), scenario, "without-rollback")
     assert status == 1

@@ -23,3 +23,13 @@ class IntegrityError(RuntimeError):
     """With ``verify`` on: a tensor's bytes changed between its send and its receipt."""
 
     __module__ = "zerolink_mp"
+
+
+class WorkerDiedError(RuntimeError):
+    """A worker process ended before it had finished its task. A negative `exitcode` is a signal's number."""
+
+    __module__ = "zerolink_mp"
+
+    def __init__(self, *args: object, pid: int | None = None, exitcode: int | None = None) -> None:
+        super().__init__(*args)
+        self.pid, self.exitcode = pid, exitcode

@@ -17,6 +17,7 @@ from .._base import handlers
 from .._base.extension import lib, native
 from .._codec import Block, Message, Scope, encode_in_parts, routes, standard
 from .._memory.pool import MemoryPool
+from .claims import Claim
 from .ends import Reader, Writer
 
 _NOT_ASKED: Any = object()
@@ -122,6 +123,16 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
         return self._channel[timeout if block else 0]
+
+    def claim(self, block: bool = True, timeout: float | None = None) -> Claim:
+        """As ``get()``, for ``with queue.claim() as item:``.
+
+        The item goes back to the front of the queue if this process dies inside the block, or leaves it by
+        KeyboardInterrupt or SystemExit. Any other way out uses it up.
+        """
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+        return Claim(self._channel, *self._channel.claim(timeout if block else 0))
 
     def qsize(self) -> int:
         return self._channel.length()

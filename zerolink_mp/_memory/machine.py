@@ -49,8 +49,8 @@ def _field(text: str, label: str) -> int | None:
 
 
 @functools.cache
-def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
-    """Those of this process's memory cgroup and its ancestors that set a limit, under cgroup v1 or v2."""
+def _cgroups(proc: Path) -> list[_Cgroup]:
+    """This process's memory cgroup and then its ancestors, under cgroup v1 or v2."""
     paths = {}
     for line in _read(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -65,7 +65,21 @@ def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
         # A container may see only its own part of the tree.
         below = paths[kind].relative_to(mount[3]) if paths[kind].is_relative_to(mount[3]) else Path()
         cgroups += [_Cgroup(mount[4] / folder, *_FILES[kind]) for folder in (below, *below.parents)]
-    return [cgroup for cgroup in cgroups if cgroup.limit_bytes() is not None]
+    return cgroups
+
+
+@functools.cache
+def _limiting_cgroups(proc: Path) -> list[_Cgroup]:
+    return [cgroup for cgroup in _cgroups(proc) if cgroup.limit_bytes() is not None]
+
+
+def oom_kills(proc: Path = Path("/proc")) -> int:
+    """How many processes the OOM killer has ended in the nearest cgroup that keeps count."""
+    for cgroup in _cgroups(proc):
+        for name in ("memory.events", "memory.oom_control"):  # of cgroup v2 and v1
+            if (count := _field(_read(cgroup.folder / name), "oom_kill ")) is not None:
+                return count
+    return 0
 
 
 def physical_bytes() -> int:

@@ -1,0 +1,216 @@
+"""The worker processes of a process pool, and the thread that watches them and replaces those that end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing import connection
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple, Protocol
+
+from .._base.extension import native
+from .._base.log import logger
+from .._channels.queues import Queue
+from .._memory import machine
+from . import lifeline, messages, worker
+
+_TRIES_PER_WORKER = 3
+_EXIT_SECONDS = 1
+_LONGEST_SLEEP_SECONDS = 86400  # poll() refuses much more
+
+
+class Death(NamedTuple):
+    pid: int | None
+    exitcode: int | None
+    account: str
+    """Such as "worker process 12 exited with code 1"."""
+
+
+class Listener(Protocol):
+    """The watching thread calls these."""
+
+    def is_busy(self) -> bool: ...
+    def on_death(self, death: Death, task: tuple[int, native.Lease] | None) -> None: ...
+    def on_timeout(self, number: int, pid: int) -> None: ...
+    def on_giving_up(self, death: Death, report: str) -> None: ...
+
+
+@dataclass(eq=False)
+class _Hand:
+    process: BaseProcess
+    end: int
+    report: bytes = b""
+
+
+class Crew:
+    def __init__(
+        self, make_process: Callable[..., BaseProcess], size: int, duty: worker.Duty, task_timeout: float | None
+    ) -> None:
+        self.processes: list[BaseProcess] = []
+        self.size, self.task_timeout = size, task_timeout
+        # Only a bounded queue wakes the workers that wait for it to get shorter.
+        self.tasks, self.results = Queue(), Queue(2**31 - 1)
+        self.is_dozing = False
+        """Whether the thread must be woken to time the next task."""
+        self._make_process, self._duty = make_process, duty
+        self._hands: list[_Hand] = []
+        self._wanted = self._failed_starts = 0
+        self._last_failure = Death(None, None, ""), ""
+        self._oom_kills = machine.oom_kills()
+        self._hiring = threading.RLock()
+        self._is_stopping = False
+        self._stop_signal: int | None = None
+        self._bell_pipe = connection.Pipe(duplex=False)
+        os.set_blocking(self._bell_pipe[1].fileno(), False)
+
+    def watch(self, listener: Listener) -> None:
+        """The thread's whole life."""
+        gave_up = False
+        while not self._is_stopping:
+            self.replace()
+            if self._wanted and not self._hands and not gave_up and not self._may_hire():
+                gave_up = True
+                listener.on_giving_up(*self._last_failure)
+            self._look(listener)
+        with self._hiring:
+            native.discard_unread(self.tasks._channel)
+            for _ in self._hands:
+                native.put_numbered(self.tasks._channel, messages.STOP, ())
+        while self._hands:
+            number, self._stop_signal = self._stop_signal, None
+            for hand in self._hands if number else ():
+                (hand.process.kill if number == signal.SIGKILL else hand.process.terminate)()
+            self._look(listener)
+
+    def wake(self) -> None:
+        self.is_dozing = False
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._bell_pipe[1].fileno(), b"\0")
+
+    def stop(self, signal_number: int | None = None) -> None:
+        """Each worker exits after its present task, or gets the signal, which is SIGTERM or SIGKILL."""
+        if signal_number:
+            self._stop_signal = signal_number
+        self._is_stopping = True
+        self.wake()
+
+    def grow(self, wanted: int) -> None:
+        """Starts workers on the calling thread, so that an error reaches the program."""
+        if self._wanted >= min(wanted, self.size):
+            return
+        with self._hiring:
+            try:
+                while self._wanted < min(wanted, self.size) and not self._is_stopping:
+                    self._hire()
+                    self._wanted += 1
+            finally:
+                self.wake()
+
+    def _hire(self) -> None:
+        end, far_end = lifeline.create()
+        try:
+            with far_end:
+                arguments = far_end, self.tasks, self.results, self._duty, self.size
+                process = self._make_process(target=worker.serve, args=arguments)
+                process.start()
+        except BaseException:
+            lifeline.close(end)
+            raise
+        self._hands.append(_Hand(process, end))
+        self.processes.append(process)
+
+    def _may_hire(self) -> bool:
+        return self._failed_starts < _TRIES_PER_WORKER * self._wanted and not self._is_stopping
+
+    def replace(self) -> None:
+        with self._hiring:
+            while len(self._hands) < self._wanted and self._may_hire():
+                try:
+                    self._hire()
+                except Exception:
+                    self._note_failed_start(Death(None, None, "no process could be made"), traceback.format_exc())
+
+    def _note_failed_start(self, death: Death, report: str) -> None:
+        self._failed_starts += 1
+        self._last_failure = death, report
+        if self._failed_starts == _TRIES_PER_WORKER * self._wanted:
+            logger.warning("a process pool has stopped replacing workers that fail to start: %s", death.account)
+
+    def _look(self, listener: Listener) -> None:
+        """Waits until something happens, and deals with it."""
+        hands, bell = list(self._hands), self._bell_pipe[0].fileno()
+        # A process that a worker has forked keeps the sentinel open. One forked here during a start keeps the lifeline.
+        watched = [bell, *(end for hand in hands for end in (hand.end, hand.process.sentinel))]
+        ready = set(connection.wait(watched, self._enforce_timeout(listener)))
+        if bell in ready:
+            os.read(bell, 4096)
+        for hand in hands:
+            if hand.end in ready and (report := os.read(hand.end, lifeline.REPORT_BYTES)):
+                hand.report = report
+                if report == lifeline.READY:
+                    self._failed_starts = 0
+            elif hand.end in ready or hand.process.sentinel in ready:
+                self._bury(hand, listener)
+
+    def _enforce_timeout(self, listener: Listener) -> float | None:
+        """Returns how long no other task can become overdue."""
+        if self.task_timeout is None:
+            return None
+        self.is_dozing = True
+        if not listener.is_busy():
+            return None
+        self.is_dozing = False
+        while True:
+            task, pid, age_ns = native.seize(self.tasks._channel, 0, int(min(self.task_timeout, 1e9) * 1e9))
+            if task is None:
+                return min(self.task_timeout - age_ns / 1e9, _LONGEST_SLEEP_SECONDS)
+            for hand in self._hands:
+                if hand.process.pid == pid:
+                    hand.process.kill()
+            listener.on_timeout(task[0], pid)
+
+    def _bury(self, hand: _Hand, listener: Listener) -> None:
+        process = hand.process
+        if not _has_exited(process):  # a task has closed all descriptors, or has run another program
+            process.kill()
+            _has_exited(process)
+        lifeline.close(hand.end)
+        self._hands.remove(hand)
+        if not self._is_stopping:
+            self.processes.remove(process)
+        death = Death(process.pid, process.exitcode, f"worker process {process.pid} {self._ending(process.exitcode)}")
+        if hand.report == lifeline.READY:
+            self._failed_starts = 0
+        elif not self._is_stopping:
+            self._note_failed_start(death, hand.report.decode(errors="replace"))
+        assert process.pid is not None
+        listener.on_death(death, native.seize(self.tasks._channel, process.pid, 0)[0])
+        native.rouse(self.tasks._channel)  # it may have been woken for a task that it never took
+
+    def _ending(self, exitcode: int | None) -> str:
+        if exitcode is None:
+            return "ended"
+        if exitcode >= 0:
+            return f"exited with code {exitcode}"
+        name = {int(known): known.name for known in signal.Signals}.get(-exitcode, f"signal {-exitcode}")
+        if exitcode == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
+            self._oom_kills += 1
+            return (
+                f"was killed by {name} (the cgroup reports a kill by the OOM killer: use fewer workers or more memory)"
+            )
+        return f"was killed by {name}"
+
+
+def _has_exited(process: BaseProcess) -> bool:
+    """A process closes its descriptors a moment before its exit code can be had. join() could wait for good."""
+    deadline, pause = time.monotonic() + _EXIT_SECONDS, 0.0001
+    while process.exitcode is None and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause *= 2
+    return process.exitcode is not None

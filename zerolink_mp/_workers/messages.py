@@ -1,0 +1,58 @@
+"""What passes between a process pool and its workers. Each message is a tuple with the number of its task.
+
+A task is ``(function, args, kwargs)``. An outcome is ``(True, value)`` or ``(False, error)``. The traceback of an error
+goes ahead of it as ``(None, text)``, so that it arrives even if the error cannot be loaded.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from .._base.extension import native
+from .._codec import Message, encode_in_parts
+
+STOP = 0
+"""The number of the message that tells a worker to exit."""
+
+BACKLOG_BYTES = 16 << 20
+"""About how much may wait in each direction, beyond one message for each worker."""
+
+
+class _Delegated(Message):
+    def is_delegated(self) -> bool:
+        return True
+
+
+def put_pickled(channel: native.Channel, number: int, item: tuple[Any, ...], delegated: bool = False) -> int:
+    """As `native.put_numbered`, for any item. `delegated` says that this thread sends on behalf of another."""
+    message = (_Delegated if delegated else Message)(channel.lease.pool)
+    try:
+        parts = encode_in_parts(item, message)
+        parts.append(number.to_bytes(8, sys.byteorder))
+        size_bytes = sum([memoryview(part).nbytes for part in parts])
+        for lease in message.leases:
+            size_bytes += lease.nbytes
+        channel.put_pickle(parts, message.leases, None)
+    except Exception:
+        message.discard()
+        raise
+    finally:
+        message.leases.clear()  # a traceback would keep them
+    return size_bytes
+
+
+def name_of(function: object) -> tuple[bytes] | None:
+    """A plain stand-in for a function that is pickled by its name, so that its task may be plain as a whole."""
+    if type(function) is FunctionType or (
+        type(function) is BuiltinFunctionType and type(function.__self__) is ModuleType
+    ):
+        return (pickle.dumps(function),)
+    return None
+
+
+def load_task(message: native.Lease) -> tuple[Any, Any, Any]:
+    function, args, kwargs = pickle.loads(message)  # type: ignore[arg-type]
+    return pickle.loads(function[0]) if type(function) is tuple else function, args, kwargs

@@ -1,0 +1,320 @@
+"""Sees each task of a Pool or an executor through to exactly one outcome, whatever becomes of its worker.
+
+    caller --a plain task, if there is room--------> tasks ---claim---> worker
+       `----> backlog ---> feeder thread -----------'  ^                  |
+                                                       | retry            v
+    deliver() <--- collector thread <------------------+-------------- results
+                          ^--- notices <--- watcher thread (crew.py)
+
+A task is in `_sent` from just before its put until its outcome, and only the collector takes it out to deliver one.
+No lock is shared with the caller, who may be a signal handler or the garbage collector. In its place, a thread says
+what it waits for and then looks once more, and whoever makes a change looks afterwards at who waits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import queue
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .._base import handlers
+from .._base.errors import PoolExhaustedError, WorkerDiedError
+from .._base.extension import native
+from .._base.log import logger
+from . import messages
+from .crew import Crew, Death
+
+Task = tuple[Any, int, Any, Any, Any]
+"""Two values that tell `Client.deliver` whose task it is, and then a function, its args and its kwargs."""
+Job = tuple[Iterable[Task | None], Callable[[int], object] | None]
+"""Tasks, and perhaps a function to be told their number at the end. An iterator gives None to pause until `resume`."""
+
+
+class Client(NamedTuple):
+    """What differs between a Pool and an executor."""
+
+    deliver: Callable[[Any, int, tuple[bool, Any]], None]
+    died_error: type[WorkerDiedError]
+    remote_traceback: Callable[[str], BaseException]
+    most_sent: int
+
+
+class Supervisor:
+    def __init__(self, crew: Crew, client: Client, retries: int, workers: int) -> None:
+        self.crew, self._client, self._retries = crew, client, retries
+        self.backlog: deque[Job] = deque()
+        self.failure: Callable[[], WorkerDiedError] | None = None
+        """Makes the error for every task, once no worker can be started."""
+        self._tasks, self._results = crew.tasks._channel, crew.results._channel
+        self._pid, self._numbers = os.getpid(), itertools.count(messages.STOP + 1)
+        self._sent: dict[int, tuple[Any, int]] = {}
+        self._deaths: dict[int, int] = {}
+        self._tracebacks: dict[int, str] = {}
+        self._notices: deque[Callable[[], None]] = deque()
+        self._window = client.most_sent
+        self._stirs: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stir_at = -1  # the feeder waits for so few tasks to be left in `_sent`
+        self._is_idle = self._is_resumed = self._is_closed = self._is_over = False
+        self._watcher = threading.Thread(target=crew.watch, args=(self,), name="zerolink-watcher", daemon=True)
+        self._feeder = threading.Thread(target=self._feed, name="zerolink-feeder", daemon=True)
+        self._collector = threading.Thread(target=self._collect, name="zerolink-collector", daemon=True)
+        try:
+            crew.grow(workers)  # before there are threads, which a fork is safer without
+            for thread in (self._watcher, self._collector, self._feeder):
+                thread.start()
+        except BaseException:
+            self.terminate()
+            if self._watcher.ident is None:
+                crew.watch(self)
+            raise
+
+    def grow(self) -> None:
+        """Starts a worker for the next task, unless one is free or there are enough."""
+        self.crew.grow(len(self._sent) + len(self.backlog) + 1)
+
+    def has_room(self) -> bool:
+        """Whether `send_if_plain` may be called."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"only process {self._pid}, which started these workers, can give them tasks")
+        return not self.backlog and len(self._sent) < self._window
+
+    def send_if_plain(self, task: Task) -> bool:
+        """Spares a task the way through the feeder. Pickling any other runs its code, which may need a lock that the
+        caller has."""
+        number, name = next(self._numbers), None
+        try:
+            if (name := messages.name_of(task[2])) is not None:
+                self._sent[number] = task[:2]
+                if self.failure is None and (size := native.put_numbered(self._tasks, number, (name, *task[3:]))):
+                    self._note_put(size)
+                    return True
+        except BaseException as error:
+            if not isinstance(error, Exception) or handlers.raised(error):
+                self._sent.pop(number, None)
+                self._stirs.put(None)
+                raise
+        # The collector has it if it is gone. If not, the feeder will meet any error again, and report it.
+        return name is not None and self._sent.pop(number, None) is None
+
+    def enqueue(self, job: Job) -> None:
+        self.backlog.append(job)
+        if self._is_idle:
+            self._stirs.put(None)
+
+    def resume(self) -> None:
+        self._is_resumed = True
+        if self._is_idle:
+            self._stirs.put(None)
+
+    def close(self) -> None:
+        """The workers exit once every task has its outcome."""
+        self._is_closed = True
+        self._stirs.put(None)
+
+    def terminate(self) -> None:
+        """The tasks that are left get no outcome."""
+        self._is_over = True
+        self.crew.stop(signal.SIGTERM)
+        self._stirs.put(None)
+        native.rouse(self._results)
+        native.discard_unread(self._results)  # a worker that ignores the signal may be waiting for room there
+
+    def abort(self, signal_number: int) -> None:
+        """Signals the workers, and fails the tasks that are left."""
+        text = f"the workers were stopped with {signal.Signals(signal_number).name} before this task had finished"
+        self._notify(self._fail_all, functools.partial(self._client.died_error, text))
+        self._notify(self.crew.stop, signal_number)
+
+    def join(self) -> None:
+        """A callback or the garbage collector may call this on one of the threads, and the others wait for those."""
+        for thread in (self._watcher, self._feeder, self._collector):
+            if thread is threading.current_thread():
+                return
+            thread.join()
+
+    def _note_put(self, size_bytes: int) -> None:
+        fitting = messages.BACKLOG_BYTES // size_bytes
+        most = self._client.most_sent
+        self._window = most if fitting >= most else max(fitting, self.crew.size + 1)
+        if self.crew.is_dozing:
+            self.crew.wake()
+
+    # The feeder
+
+    def _feed(self) -> None:
+        paused: list[Job] = []
+        while not self._is_over:
+            if self._is_resumed:
+                self._is_resumed = False
+                self.backlog.extend(paused)
+                paused.clear()
+            if self.backlog:
+                # A job stays in the backlog meanwhile, so that no later task overtakes it.
+                if not self._feed_job(*self.backlog[0]):
+                    paused.append(self.backlog[0])
+                self.backlog.popleft()
+                continue
+            is_ending = self._is_closed and not paused
+            self._is_idle, self._stir_at = True, 0 if is_ending else -1
+            if not self.backlog and not self._is_resumed:
+                if is_ending and not self._sent:
+                    break
+                self._stirs.get()
+            self._is_idle = False
+        self.crew.stop()
+        self._watcher.join()
+        self._is_over = True
+        native.rouse(self._results)
+        self.backlog.clear()
+        native.discard_unread(self._tasks)
+        native.discard_unread(self._results)
+
+    def _wait_until_sent(self, most: int) -> None:
+        while True:
+            self._stir_at = most
+            if len(self._sent) <= most or self._is_over:
+                break
+            self._stirs.get()
+        self._stir_at = -1
+
+    def _wait_for_room(self) -> None:
+        """Waiting for more than one place saves switches between threads. Each worker has a task meanwhile."""
+        self._wait_until_sent(max(self._window // 2, self.crew.size))
+
+    def _feed_job(self, tasks: Iterable[Task | None], set_length: Callable[[int], object] | None) -> bool:
+        """False if the job has paused."""
+        sent, length, named, name = self._sent, 0, None, None
+        try:
+            if len(sent) >= self._window:
+                self._wait_for_room()
+            for task in tasks:
+                if task is None or self._is_over:
+                    return False
+                key, index, function, args, kwargs = task
+                sent[number := next(self._numbers)] = key, index
+                length = index + 1
+                try:
+                    if function is not named:
+                        named, name = function, messages.name_of(function)
+                    self._put(number, (name or function, args, kwargs))
+                except BaseException as error:
+                    self._notify(self._settle, number, (False, error))
+                if len(sent) >= self._window:
+                    self._wait_for_room()
+            if set_length is not None:
+                set_length(length)
+        except BaseException:
+            logger.exception("a process pool could not get the next task of a job")
+        return True
+
+    def _put(self, number: int, task: tuple[Any, Any, Any]) -> None:
+        while self.failure is None:
+            was_alone = len(self._sent) == 1
+            try:
+                size_bytes = native.put_numbered(self._tasks, number, task)
+                return self._note_put(size_bytes or messages.put_pickled(self._tasks, number, task, delegated=True))
+            except PoolExhaustedError:
+                if was_alone or self._is_over:
+                    raise
+            self._wait_until_sent(max(len(self._sent) - 1, 1))  # earlier tasks may be what takes the room
+        self._notify(self._settle, number, (False, self.failure()))
+
+    # The collector
+
+    def _notify(self, action: Callable[..., None], *arguments: object) -> None:
+        """Has the collector call `action`, after it has dealt with the results that are in the queue now."""
+        self._notices.append(functools.partial(action, *arguments))
+        native.rouse(self._results)
+
+    def _collect(self) -> None:
+        due: list[Callable[[], None]] = []
+        results_first = 0
+        while not self._is_over:
+            if not due and self._notices:
+                due = [self._notices.popleft() for _ in range(len(self._notices))]
+                results_first = self._results.length()
+            # The count may have included a put that a death has since undone.
+            if due and not (results_first and self._results.length()):
+                due.pop(0)()
+            elif self._collect_one() and results_first:
+                results_first -= 1
+        self._notices.clear()
+
+    def _collect_one(self) -> bool:
+        if (taken := native.take_numbered(self._results, False)) is None:
+            return False
+        number = taken[0]
+        try:
+            outcome = pickle.loads(taken[1])  # type: ignore[arg-type]
+        except BaseException as error:
+            error.add_note("This was raised while loading what a worker process had sent back for the task.")
+            outcome = False, error.with_traceback(None)
+        del taken
+        if outcome[0] is not None:
+            self._settle(number, outcome)
+        elif number in self._sent:
+            self._tracebacks[number] = outcome[1]
+        return True
+
+    def _settle(self, number: int, outcome: tuple[bool, Any]) -> None:
+        if self._deaths:
+            self._deaths.pop(number, None)
+        if self._tracebacks and (text := self._tracebacks.pop(number, None)) and not outcome[0]:
+            with contextlib.suppress(Exception):  # an error's class may forbid it
+                outcome[1].__cause__ = self._client.remote_traceback(f'\n"""\n{text}"""')
+        if (task := self._sent.pop(number, None)) is None or self._is_over:
+            return
+        if len(self._sent) <= self._stir_at:
+            self._stir_at = -1
+            self._stirs.put(None)
+        try:
+            self._client.deliver(task[0], task[1], outcome)
+        except BaseException:
+            logger.exception("a callback of a process pool raised")
+
+    def _retry_or_fail(self, death: Death, number: int, message: native.Lease) -> None:
+        if number not in self._sent:
+            return
+        deaths = self._deaths[number] = self._deaths.get(number, 0) + 1
+        if deaths <= self._retries:
+            self._tracebacks.pop(number, None)
+            with contextlib.suppress(PoolExhaustedError):
+                return native.unget(self._tasks, message)
+        remedy = f"It was tried {deaths} times." if deaths > 1 else "With retries=1, such a task is run again."
+        text = f"{death.account} while it ran this task. {remedy}"
+        self._settle(number, (False, self._client.died_error(text, pid=death.pid, exitcode=death.exitcode)))
+
+    def _fail_all(self, failure: Callable[[], WorkerDiedError]) -> None:
+        self.failure = failure
+        native.discard_unread(self._tasks)
+        for number in list(self._sent):
+            self._settle(number, (False, failure()))
+
+    # The watcher
+
+    def is_busy(self) -> bool:
+        return bool(self._sent)
+
+    def on_death(self, death: Death, task: tuple[int, native.Lease] | None) -> None:
+        if task is not None and not self._is_over:
+            self._notify(self._retry_or_fail, death, *task)
+        else:
+            native.rouse(self._results)  # it may have died between a put and the wake-up
+
+    def on_timeout(self, number: int, pid: int) -> None:
+        text = f"the task ran past its task_timeout of {self.crew.task_timeout} s, so worker process {pid} was killed"
+        self._notify(self._settle, number, (False, TimeoutError(text)))
+
+    def on_giving_up(self, death: Death, report: str) -> None:
+        text = f"this pool's workers keep failing to start, so it can run no task. At the last try, {death.account}"
+        text += f":\n{report}" if report else ". See what it wrote to stderr."
+        error = functools.partial(self._client.died_error, text, pid=death.pid, exitcode=death.exitcode)
+        self._notify(self._fail_all, error)
