@@ -259,17 +259,25 @@ def test_bad_arguments_are_named(fork):
             pool.imap_unordered(echo, [], buffersize=1.5)
 
 
-def test_a_backlog_of_tasks_or_results_stays_out_of_the_pool(fork):
-    array, go_on = np.ones(MIB // 4), threading.Event()
-    with fork.Pool(2) as pool:
-        pool.apply_async(abs, (1,), callback=lambda _: go_on.wait())
-        results = [pool.apply_async(np.ones, (MIB // 4,), callback=np.ndarray.sum) for _ in range(40)]
-        results += [pool.apply_async(len, (array,)) for _ in range(40)]
-        wait_until(lambda: mp.stats().live_bytes >= 2 * messages.BACKLOG_BYTES)
-        time.sleep(0.2)
-        go_on.set()
-        assert [np.sum(result.get(PATIENCE_S)) for result in results] == [MIB // 4] * 80
-    assert mp.stats().peak_bytes <= 2 * messages.BACKLOG_BYTES + 12 * MIB
+def wait_for(flag):
+    wait_until(flag.item)
+
+
+@pytest.mark.parametrize("unread", ["tasks", "results"])
+def test_a_backlog_stays_out_of_the_pool(fork, unread):
+    go_on, length = mp.share(torch.tensor(0)), MIB // 4
+    with fork.Pool(1) as pool:
+        if unread == "tasks":
+            pool.apply_async(wait_for, (go_on,))
+            results = pool.imap(np.sum, [np.ones(length)] * 30)
+        else:
+            pool.apply_async(abs, (1,), callback=lambda _: wait_for(go_on))
+            results = pool.imap(np.ones, [length] * 30)
+        wait_until(lambda: mp.stats().live_bytes >= messages.BACKLOG_BYTES // 2)
+        time.sleep(0.2)  # for an unbounded backlog to grow
+        go_on += 1
+        assert [np.sum(result) for result in results] == [length] * 30
+    assert mp.stats().peak_bytes <= messages.BACKLOG_BYTES + 6 * MIB
 
 
 def test_a_small_memory_limit_only_slows_the_tasks(fork):

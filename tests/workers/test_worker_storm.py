@@ -138,5 +138,4 @@ def test_no_claimed_item_is_lost_in_a_storm_of_kills(fork):
     again = int(finished[:total].sum()) - total
     print(f"{KILLS} kills, {total} items, {again} begun again")
     assert again <= KILLS, "only a kill inside the block may repeat an item"
-    del items, readers
     wait_for_live_bytes(0)

@@ -21,6 +21,7 @@ import pickle
 import queue
 import signal
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -212,7 +213,7 @@ class Supervisor:
             if set_length is not None:
                 set_length(length)
         except BaseException:
-            logger.exception("a process pool could not get the next task of a job")
+            logger.error("a process pool could not get the next task of a job:\n%s", traceback.format_exc())
         return True
 
     def _put(self, number: int, task: tuple[Any, Any, Any]) -> None:
@@ -278,7 +279,7 @@ class Supervisor:
         try:
             self._client.deliver(task[0], task[1], outcome)
         except BaseException:
-            logger.exception("a callback of a process pool raised")
+            logger.error("a callback of a process pool raised:\n%s", traceback.format_exc())
 
     def _retry_or_fail(self, death: Death, number: int, message: native.Lease) -> None:
         if number not in self._sent:

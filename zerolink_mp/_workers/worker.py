@@ -52,17 +52,17 @@ def serve(given_end: Connection, tasks: Queue, results: Queue, duty: Duty, worke
 
 def _run(number: int, message: native.Lease, outbox: native.Channel, for_executor: bool) -> int:
     """Returns the size of the outcome that it has sent."""
-    function = None
+    function, reported = None, BaseException if for_executor else Exception
     try:
         function, args, kwargs = messages.load_task(message)
         outcome = True, function(*args, **kwargs)
-    except BaseException if for_executor else Exception as error:
+    except reported as error:
         if function is not _helper_reraises_exception:  # that raises an error of the parent's own iterable
             _send_traceback(outbox, number, error)
         outcome = False, error.with_traceback(None)
     try:
         return native.put_numbered(outbox, number, outcome) or _put_pickled(outbox, number, outcome)
-    except BaseException if for_executor else Exception as error:
+    except reported as error:
         if outcome[0]:
             _send_traceback(outbox, number, error)
         return _put_pickled(outbox, number, (False, error if for_executor else MaybeEncodingError(error, outcome[1])))
