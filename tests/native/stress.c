@@ -14,7 +14,7 @@
 #include "harness.h"
 
 enum { PROCESSES = 3, THREADS = 3, SLOTS = 12, MAX_KILLS = 10000, SENDERS = (PROCESSES + MAX_KILLS) * THREADS };
-enum { QUEUE_CAPACITY = 16, OPERATIONS_BETWEEN_KILLS = 300 };
+enum { QUEUE_CAPACITY = 16, OPERATIONS_BETWEEN_KILLS = 300, JOBS = 4 };
 
 static struct {
     _Atomic uint64_t operations, put, got;
@@ -23,6 +23,7 @@ static struct {
 
 static zl_pool_t *pool;
 static zl_port_t port;
+static zl_port_t jobs; /* its messages are claimed again and again, and never used up */
 static int channel[2]; /* a pipe for handles, whose tickets wait in outboxes */
 static uint64_t seed, operations;
 
@@ -111,6 +112,24 @@ static void get(worker_t *worker) {
     EXPECT_OK(zl_queue_task_done(&port));
 }
 
+static void claim_job(worker_t *worker) {
+    uint32_t blocks[ZL_MAIL_BLOCKS];
+    zl_mail_t mail = {.blocks = blocks};
+    zl_queue_reclaim(&jobs);
+    if (zl_queue_claim(&jobs, &mail) == ZL_AGAIN) return;
+    if (random_below(&worker->random, 2)) EXPECT_OK(zl_queue_finish(&jobs, mail.message, true));
+    zl_drop_mail(pool, &mail); /* abandons the claim, if that still stands */
+}
+
+static void expect_each_job_once(void) {
+    unsigned seen = 0, count = 0;
+    ((zl_queue_t *)zl_address(pool, jobs.queue))->next_reclaim_ns = 0;
+    zl_queue_reclaim(&jobs);
+    for (letter_t letter; get_letter(&jobs, &letter); count++) seen |= 1u << letter.number;
+    EXPECT(count == JOBS && seen == (1u << JOBS) - 1);
+    zl_release(pool, jobs.queue);
+}
+
 /* The parent releases its blocks at once and its other threads go on allocating, yet the child must find them
  * intact. */
 static void fork_and_drop(worker_t *worker) {
@@ -160,8 +179,8 @@ static void *work(void *argument) {
     static const struct {
         unsigned per_thousand;
         void (*run)(worker_t *);
-    } mix[] = {{200, allocate}, {200, release}, {40, retain},       {120, offer},   {130, claim},
-               {150, put},      {150, get},     {2, fork_and_drop}, {8, keep_house}};
+    } mix[] = {{180, allocate}, {180, release}, {40, claim_job}, {40, retain},       {120, offer},
+               {130, claim},    {150, put},     {150, get},      {2, fork_and_drop}, {8, keep_house}};
     worker_t *worker = argument;
     for (uint64_t done = 0; done < operations || totals->killing; done++, totals->operations++) {
         size_t choice = 0;
@@ -213,6 +232,8 @@ int main(int argc, char **argv) {
     totals->killing = kills > 0;
     pool = new_pool(18);
     port = new_queue(pool, QUEUE_CAPACITY);
+    jobs = new_queue(pool, JOBS);
+    for (uint64_t number = 0; number < JOBS; number++) EXPECT_OK(put_letter(&jobs, 0, number, NULL, 0));
 
     pid_t processes[PROCESSES];
     for (size_t i = 0; i < PROCESSES; i++) processes[i] = start_process();
@@ -229,6 +250,7 @@ int main(int argc, char **argv) {
     EXPECT(totals->put > 0 && (uint64_t)llabs((long long)(totals->put - totals->got)) <= kills * THREADS);
     printf("operations=%" PRIu64 " letters=%" PRIu64 " repairs=%" PRIu64 "\n", (uint64_t)totals->operations,
            (uint64_t)totals->got, stats_of(pool).counters[ZL_REPAIRS]);
+    expect_each_job_once();
     zl_release(pool, port.queue);
     expect_everything_back(pool);
     return 0;

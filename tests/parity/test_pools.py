@@ -1,14 +1,18 @@
 """Pool, ProcessPoolExecutor and Manager."""
 
+import itertools
 import multiprocessing
 import os
+import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import MaybeEncodingError
+from queue import SimpleQueue
 
 import pytest
 import torch
-from support import PATIENCE_S, die, finish, give, mp, start, stay, values_in
+from support import PATIENCE_S, die, finish, give, is_running, mp, start, stay, values_in, wait_until
 from support import kept as worker_state
 
 
@@ -117,3 +121,62 @@ def test_tensor_from_a_spawned_manager_outlives_it():
     with mp.get_context("spawn").Manager() as manager:
         tensor = manager.list([torch.full((4,), 3.0)])[0]
     assert values_in(tensor) == [3]
+
+
+class Guarded:
+    lock = threading.Lock()
+
+    def __reduce__(self):
+        with self.lock:
+            return int, (7,)
+
+
+def test_arguments_are_not_pickled_under_the_callers_locks(fork):
+    with fork.Pool(1) as pool:
+        with Guarded.lock:
+            result = pool.apply_async(abs, (Guarded(),))
+        assert result.get(PATIENCE_S) == 7
+
+
+def test_imap_takes_an_endless_input_and_one_that_waits_for_results(fork):
+    with fork.Pool(2) as pool:
+        inputs = SimpleQueue()
+        results = pool.imap(abs, iter(inputs.get, None))
+        for number in range(3):
+            inputs.put(-number)
+            assert results.next(PATIENCE_S) == number
+        inputs.put(None)
+        assert list(results) == []
+        assert list(itertools.islice(pool.imap(abs, itertools.count()), 2000)) == list(range(2000))
+
+
+def test_callbacks_share_one_thread_and_may_submit_or_terminate(fork):
+    threads, ended = [], threading.Event()
+
+    def go_on(number):
+        threads.append(threading.current_thread())
+        if number < 3:
+            pool.apply_async(abs, (number + 1,), callback=go_on)
+        else:
+            pool.terminate()
+            ended.set()
+
+    pool = fork.Pool(1)
+    pool.apply_async(abs, (0,), callback=go_on)
+    assert ended.wait(PATIENCE_S)
+    pool.join()
+    assert threads == [threads[0]] * 4
+    assert threads[0] is not threading.current_thread()
+    assert [worker.is_alive() for worker in pool._pool] == [False]
+
+
+def test_a_dropped_pool_serves_its_last_task_and_then_ends(fork):
+    with pytest.warns(ResourceWarning, match="unclosed"):
+        pid = fork.Pool(1).apply_async(os.getpid).get(PATIENCE_S)
+        wait_until(lambda: not is_running(pid))
+
+
+def test_terminate_ends_workers_that_ignore_its_signal(fork):
+    with fork.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_IGN)) as pool:
+        assert pool.map(abs, [-1, -2]) == [1, 2]
+    assert not any(worker.is_alive() for worker in pool._pool)

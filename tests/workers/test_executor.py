@@ -138,3 +138,16 @@ def test_an_exit_waits_for_the_tasks_with_the_pool_on_or_off(disabled):
         executor.submit(print, "done")
     """
     assert run_script(source, env={"ZEROLINK_DISABLE": disabled}).split() == ["True"] * int(disabled) + ["done"]
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_in_a_put_leaves_no_task_to_wait_for(fork, monkeypatch):
+    with mp.ProcessPoolExecutor(1, fork) as executor:
+        assert executor.submit(abs, -1).result() == 1
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("zerolink_mp._native.put_numbered", interrupt)
+            executor.submit(abs, -2)
+        assert executor.submit(abs, -3).result() == 3

@@ -1,5 +1,6 @@
 """Checking the arguments that a Pool and an executor have in common."""
 
+import numbers
 import os
 
 
@@ -9,9 +10,9 @@ def cpu_count() -> int:
 
 
 def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int):
+    if not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
+    if int(value) < least:
         raise ValueError(f"{name} must be >= {least}, not {value}")
 
 

@@ -180,6 +180,7 @@ class Crew:
         if not _has_exited(process):  # a task has closed all descriptors, or has run another program
             process.kill()
             _has_exited(process)
+        process.join(0)  # so that multiprocessing forgets it
         lifeline.close(hand.end)
         self._hands.remove(hand)
         if not self._is_stopping:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import multiprocessing
+import operator
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import process as standard
+from multiprocessing import util
 from typing import Any, TypeVar
 
 from .._base import forks
 from .._base.errors import WorkerDiedError
 from . import arguments
 from .crew import Crew
-from .supervisor import Client, Supervisor, Task
+from .supervisor import Client, Supervisor
 from .worker import Duty
 
 T = TypeVar("T")
@@ -40,17 +42,8 @@ class BrokenWorkerError(WorkerDiedError, standard.BrokenProcessPool):
     """An executor's WorkerDiedError, which the handlers that were written for the standard executor catch too."""
 
 
-class _Call:
-    """A job of one task, which can be cancelled until the feeder comes to it."""
-
-    __slots__ = ("task",)
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    def __iter__(self) -> Iterator[Task]:
-        future = self.task[0]
-        return iter((self.task,) if future.running() or future.set_running_or_notify_cancel() else ())
+def _begin(future: futures.Future[Any]) -> bool:
+    return future.running() or future.set_running_or_notify_cancel()
 
 
 def _deliver(future: futures.Future[Any], _: int, outcome: tuple[bool, Any]) -> None:
@@ -77,7 +70,7 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
         retries: int = 0,
         task_timeout: float | None = None,
     ) -> None:
-        self._max_workers = arguments.cpu_count() if max_workers is None else max_workers
+        self._max_workers = arguments.cpu_count() if max_workers is None else operator.index(max_workers)
         if self._max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         arguments.check_initializer(initializer)
@@ -97,16 +90,21 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
         """Programs read this to signal the workers."""
         return {worker.pid: worker for worker in list(self._supervisor.crew.processes)} if self._supervisor else {}
 
+    @property
+    def _broken(self) -> bool:  # type: ignore[override]
+        """Programs read this to learn whether they need a new executor."""
+        return self._supervisor is not None and self._supervisor.failure is not None
+
     def _start(self) -> Supervisor:
         """As in the standard executor, forked workers all start at the first task, and others as they are needed."""
         size = self._max_workers
         crew = Crew(self._mp_context.Process, size, self._duty, self._task_timeout)
         # A task that has been sent cannot be cancelled. The standard executor sends as many.
-        client = Client(_deliver, BrokenWorkerError, standard._RemoteTraceback, 2 * size + 1)
+        client = Client(_begin, _deliver, BrokenWorkerError, standard._RemoteTraceback, 2 * size + 1)
         forks_workers = self._mp_context.get_start_method() == "fork"
         self._supervisor = supervisor = Supervisor(crew, client, self._retries, size if forks_workers else 1)
         _supervisors.add(supervisor)
-        self._close_when_dropped = weakref.finalize(self, supervisor.close)
+        self._close_when_dropped = util.Finalize(self, supervisor.close, exitpriority=15)
         return supervisor
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
@@ -120,9 +118,7 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
             supervisor = self._supervisor or self._start()
             supervisor.grow()
             future: futures.Future[T] = futures.Future()
-            task = future, 0, fn, args, kwargs
-            if not (supervisor.has_room() and future.set_running_or_notify_cancel() and supervisor.send_if_plain(task)):
-                supervisor.enqueue((_Call(task), None))
+            supervisor.submit((future, 0, fn, args, kwargs))
             return future
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **options: Any) -> Iterator[T]:  # type: ignore[override]
@@ -137,11 +133,11 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
             return
         supervisor.close()
         if cancel_futures:
-            for call, _ in supervisor.backlog.copy():
-                call.task[0].cancel()  # type: ignore[attr-defined]
+            for task in supervisor.backlog.copy():
+                task[0].cancel()  # type: ignore[union-attr]
         if wait:
             supervisor.join()
-            self._close_when_dropped.detach()
+            self._close_when_dropped.cancel()
             self._supervisor = None  # and with it its descriptors
 
     def terminate_workers(self) -> None:

@@ -6,9 +6,10 @@ goes ahead of it as ``(None, text)``, so that it arrives even if the error canno
 
 from __future__ import annotations
 
+import importlib
 import pickle
 import sys
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from .._base.extension import native
@@ -19,6 +20,8 @@ STOP = 0
 
 BACKLOG_BYTES = 16 << 20
 """About how much may wait in each direction, beyond one message for each worker."""
+
+_NAMED = {FunctionType, BuiltinFunctionType, type}
 
 
 class _Delegated(Message):
@@ -44,15 +47,20 @@ def put_pickled(channel: native.Channel, number: int, item: tuple[Any, ...], del
     return size_bytes
 
 
-def name_of(function: object) -> tuple[bytes] | None:
-    """A plain stand-in for a function that is pickled by its name, so that its task may be plain as a whole."""
-    if type(function) is FunctionType or (
-        type(function) is BuiltinFunctionType and type(function.__self__) is ModuleType
-    ):
-        return (pickle.dumps(function),)
-    return None
+def name_of(function: Any) -> tuple[str, str] | None:
+    """A plain stand-in for a function that pickle would send by its name, so that its task may be plain as a whole."""
+    if type(function) not in _NAMED:
+        return None
+    try:
+        module, name = function.__module__, function.__qualname__
+        return (module, name) if getattr(sys.modules[module], name) is function else None
+    except Exception:  # pickle will say what is wrong
+        return None
 
 
 def load_task(message: native.Lease) -> tuple[Any, Any, Any]:
     function, args, kwargs = pickle.loads(message)  # type: ignore[arg-type]
-    return pickle.loads(function[0]) if type(function) is tuple else function, args, kwargs
+    if type(function) is tuple:
+        module, name = function
+        function = getattr(sys.modules.get(module) or importlib.import_module(module), name)
+    return function, args, kwargs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import multiprocessing.pool
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -26,11 +27,10 @@ class _TaskQueue:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
 
-    def put(self, job: Job) -> None:
-        supervisor, (tasks, set_length) = self._supervisor, job
+    def put(self, job: tuple[Any, Callable[[int], object] | None]) -> None:
+        tasks, set_length = job
         is_single = type(tasks) is list and len(tasks) == 1 and set_length is None
-        if not (supervisor.has_room() and is_single and supervisor.send_if_plain(tasks[0])):  # type: ignore[index]
-            supervisor.enqueue(job)
+        self._supervisor.submit(tasks[0] if is_single else Job(tasks, set_length))
 
     def qsize(self) -> int:
         return len(self._supervisor.backlog)
@@ -79,7 +79,7 @@ class Pool(multiprocessing.pool.Pool):
         self._pool: list[Any] = []
         self._state = _standard.INIT
         self._ctx = context or multiprocessing.get_context()
-        self._processes = size = arguments.cpu_count() if processes is None else processes
+        self._processes = size = arguments.cpu_count() if processes is None else operator.index(processes)
         self._initializer, self._initargs, self._maxtasksperchild = initializer, initargs, maxtasksperchild
         if size < 1:
             raise ValueError("Number of processes must be at least 1")
@@ -94,8 +94,10 @@ class Pool(multiprocessing.pool.Pool):
         make_worker = functools.partial(_make_worker, self.Process, self._ctx)
         crew = Crew(make_worker, size, Duty(initializer, initargs, maxtasksperchild, for_executor=False), None)
         deliver = functools.partial(_deliver, self._cache)
-        client = Client(deliver, WorkerDiedError, _standard.RemoteTraceback, max(_MOST_SENT, 4 * size))
-        self._supervisor = Supervisor(crew, client, retries, len(range(size)))
+        client = Client(
+            lambda job: True, deliver, WorkerDiedError, _standard.RemoteTraceback, max(_MOST_SENT, 4 * size)
+        )
+        self._supervisor = Supervisor(crew, client, retries, size)
         self._pool, self._taskqueue = crew.processes, _TaskQueue(self._supervisor)
         self._terminate = util.Finalize(self, _terminate, (self._supervisor,), exitpriority=15)
         self._state = _standard.RUN

@@ -33,15 +33,23 @@ from .._base.log import logger
 from . import messages
 from .crew import Crew, Death
 
+_HAND_OVER_SECONDS = 0.1  # a callback may keep the collector for any time
+
 Task = tuple[Any, int, Any, Any, Any]
 """Two values that tell `Client.deliver` whose task it is, and then a function, its args and its kwargs."""
-Job = tuple[Iterable[Task | None], Callable[[int], object] | None]
-"""Tasks, and perhaps a function to be told their number at the end. An iterator gives None to pause until `resume`."""
+
+
+class Job(NamedTuple):
+    tasks: Iterable[Task | None]
+    """An iterator gives None to pause until `Supervisor.resume`."""
+    set_length: Callable[[int], object] | None
 
 
 class Client(NamedTuple):
     """What differs between a Pool and an executor."""
 
+    begin: Callable[[Any], bool]
+    """Called once or more before a task that was submitted alone is sent. False if it has been cancelled."""
     deliver: Callable[[Any, int, tuple[bool, Any]], None]
     died_error: type[WorkerDiedError]
     remote_traceback: Callable[[str], BaseException]
@@ -51,7 +59,7 @@ class Client(NamedTuple):
 class Supervisor:
     def __init__(self, crew: Crew, client: Client, retries: int, workers: int) -> None:
         self.crew, self._client, self._retries = crew, client, retries
-        self.backlog: deque[Job] = deque()
+        self.backlog: deque[Task | Job] = deque()
         self.failure: Callable[[], WorkerDiedError] | None = None
         """Makes the error for every task, once no worker can be started."""
         self._tasks, self._results = crew.tasks._channel, crew.results._channel
@@ -61,6 +69,7 @@ class Supervisor:
         self._tracebacks: dict[int, str] = {}
         self._notices: deque[Callable[[], None]] = deque()
         self._window = client.most_sent
+        self._sending = threading.Lock()  # the feeder's or the collector's right to the head of the backlog
         self._stirs: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stir_at = -1  # the feeder waits for so few tasks to be left in `_sent`
         self._is_idle = self._is_resumed = self._is_closed = self._is_over = False
@@ -81,34 +90,39 @@ class Supervisor:
         """Starts a worker for the next task, unless one is free or there are enough."""
         self.crew.grow(len(self._sent) + len(self.backlog) + 1)
 
-    def has_room(self) -> bool:
-        """Whether `send_if_plain` may be called."""
+    def submit(self, work: Task | Job) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(f"only process {self._pid}, which started these workers, can give them tasks")
-        return not self.backlog and len(self._sent) < self._window
+        if self.backlog or len(self._sent) >= self._window or not self._dispatch_if_plain(work):
+            self.backlog.append(work)
+            if self._is_idle:
+                self._stirs.put(None)
 
-    def send_if_plain(self, task: Task) -> bool:
-        """Spares a task the way through the feeder. Pickling any other runs its code, which may need a lock that the
-        caller has."""
-        number, name = next(self._numbers), None
+    def _dispatch_if_plain(self, work: Task | Job) -> bool:
+        """Spares a task the way through the feeder. False if it must go that way.
+
+        Pickling a task that is not plain runs its code, which may need a lock that the submitter has.
+        """
+        if isinstance(work, Job):
+            return False
+        key, index, function, args, kwargs = work
+        if not self._client.begin(key):
+            return True
+        if (name := messages.name_of(function)) is None:
+            return False
+        number = next(self._numbers)
         try:
-            if (name := messages.name_of(task[2])) is not None:
-                self._sent[number] = task[:2]
-                if self.failure is None and (size := native.put_numbered(self._tasks, number, (name, *task[3:]))):
-                    self._note_put(size)
-                    return True
+            self._sent[number] = key, index
+            if self.failure is None and (size := native.put_numbered(self._tasks, number, (name, args, kwargs))):
+                self._note_put(size)
+                return True
         except BaseException as error:
             if not isinstance(error, Exception) or handlers.raised(error):
                 self._sent.pop(number, None)
                 self._stirs.put(None)
                 raise
-        # The collector has it if it is gone. If not, the feeder will meet any error again, and report it.
-        return name is not None and self._sent.pop(number, None) is None
-
-    def enqueue(self, job: Job) -> None:
-        self.backlog.append(job)
-        if self._is_idle:
-            self._stirs.put(None)
+        # If it is gone, the collector has failed it. If not, the feeder will meet any error again, and report it.
+        return self._sent.pop(number, None) is None
 
     def resume(self) -> None:
         self._is_resumed = True
@@ -158,10 +172,11 @@ class Supervisor:
                 self.backlog.extend(paused)
                 paused.clear()
             if self.backlog:
-                # A job stays in the backlog meanwhile, so that no later task overtakes it.
-                if not self._feed_job(*self.backlog[0]):
-                    paused.append(self.backlog[0])
-                self.backlog.popleft()
+                if len(self._sent) >= self._window:
+                    self._wait_for_room()
+                with self._sending:
+                    if self.backlog and len(self._sent) < self._window and not self._is_over:
+                        self._feed_head(paused)
                 continue
             is_ending = self._is_closed and not paused
             self._is_idle, self._stir_at = True, 0 if is_ending else -1
@@ -174,7 +189,8 @@ class Supervisor:
         self._watcher.join()
         self._is_over = True
         native.rouse(self._results)
-        self.backlog.clear()
+        with self._sending:
+            self.backlog.clear()
         native.discard_unread(self._tasks)
         native.discard_unread(self._results)
 
@@ -190,43 +206,51 @@ class Supervisor:
         """Waiting for more than one place saves switches between threads. Each worker has a task meanwhile."""
         self._wait_until_sent(max(self._window // 2, self.crew.size))
 
-    def _feed_job(self, tasks: Iterable[Task | None], set_length: Callable[[int], object] | None) -> bool:
-        """False if the job has paused."""
-        sent, length, named, name = self._sent, 0, None, None
+    def _feed_head(self, paused: list[Job]) -> None:
+        """It stays in the backlog until it has been sent, so that no later task overtakes it."""
         try:
-            if len(sent) >= self._window:
-                self._wait_for_room()
-            for task in tasks:
-                if task is None or self._is_over:
-                    return False
-                key, index, function, args, kwargs = task
-                sent[number := next(self._numbers)] = key, index
-                length = index + 1
-                try:
-                    if function is not named:
-                        named, name = function, messages.name_of(function)
-                    self._put(number, (name or function, args, kwargs))
-                except BaseException as error:
-                    self._notify(self._settle, number, (False, error))
-                if len(sent) >= self._window:
-                    self._wait_for_room()
-            if set_length is not None:
-                set_length(length)
+            if not isinstance(work := self.backlog[0], Job):
+                if self._client.begin(work[0]):
+                    self._send(work, messages.name_of(work[2]))
+            elif not self._feed_job(work):
+                paused.append(work)
         except BaseException:
-            logger.error("a process pool could not get the next task of a job:\n%s", traceback.format_exc())
+            logger.error("a process pool could not get its next task:\n%s", traceback.format_exc())
+        self.backlog.popleft()
+
+    def _feed_job(self, job: Job) -> bool:
+        """False if it has paused."""
+        length, function, name = 0, None, None
+        for task in job.tasks:
+            if task is None or self._is_over:
+                return False
+            length = task[1] + 1
+            if task[2] is not function:
+                function, name = task[2], messages.name_of(task[2])
+            self._send(task, name)
+            if len(self._sent) >= self._window:
+                self._wait_for_room()
+        if job.set_length is not None:
+            job.set_length(length)
         return True
 
-    def _put(self, number: int, task: tuple[Any, Any, Any]) -> None:
-        while self.failure is None:
-            was_alone = len(self._sent) == 1
-            try:
-                size_bytes = native.put_numbered(self._tasks, number, task)
-                return self._note_put(size_bytes or messages.put_pickled(self._tasks, number, task, delegated=True))
-            except PoolExhaustedError:
-                if was_alone or self._is_over:
-                    raise
-            self._wait_until_sent(max(len(self._sent) - 1, 1))  # earlier tasks may be what takes the room
-        self._notify(self._settle, number, (False, self.failure()))
+    def _send(self, task: Task, name: tuple[str, str] | None) -> None:
+        key, index, function, args, kwargs = task
+        self._sent[number := next(self._numbers)] = key, index
+        item = name or function, args, kwargs
+        try:
+            while self.failure is None:
+                others = len(self._sent) - 1
+                try:
+                    size = native.put_numbered(self._tasks, number, item)
+                    return self._note_put(size or messages.put_pickled(self._tasks, number, item, delegated=True))
+                except PoolExhaustedError:
+                    if not others or self._is_over:
+                        raise
+                self._wait_until_sent(others)  # they may be what takes the room
+            raise self.failure()
+        except BaseException as error:
+            self._notify(self._settle, number, (False, error))
 
     # The collector
 
@@ -273,6 +297,8 @@ class Supervisor:
                 outcome[1].__cause__ = self._client.remote_traceback(f'\n"""\n{text}"""')
         if (task := self._sent.pop(number, None)) is None or self._is_over:
             return
+        if self.backlog and self._sending.acquire(False):
+            self._top_up()
         if len(self._sent) <= self._stir_at:
             self._stir_at = -1
             self._stirs.put(None)
@@ -280,6 +306,14 @@ class Supervisor:
             self._client.deliver(task[0], task[1], outcome)
         except BaseException:
             logger.error("a callback of a process pool raised:\n%s", traceback.format_exc())
+
+    def _top_up(self) -> None:
+        """An executor may send only a few tasks ahead, and waking the feeder for so few would cost more than they do."""
+        try:
+            while self.backlog and len(self._sent) < self._window and self._dispatch_if_plain(self.backlog[0]):
+                self.backlog.popleft()
+        finally:
+            self._sending.release()
 
     def _retry_or_fail(self, death: Death, number: int, message: native.Lease) -> None:
         if number not in self._sent:
@@ -307,6 +341,9 @@ class Supervisor:
     def on_death(self, death: Death, task: tuple[int, native.Lease] | None) -> None:
         if task is not None and not self._is_over:
             self._notify(self._retry_or_fail, death, *task)
+            # A replacement that was forked now would inherit the lease, and keep the task's memory all its life.
+            self._notify((is_done := threading.Event()).set)
+            is_done.wait(_HAND_OVER_SECONDS)
         else:
             native.rouse(self._results)  # it may have died between a put and the wake-up
 
