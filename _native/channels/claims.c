@@ -31,7 +31,13 @@ zl_status_t zl_queue_claim(zl_port_t *port, zl_mail_t *mail) { return zl_queue_t
  * message from being freed in between. */
 static void give_back(zl_port_t *port, uint32_t ticket) {
     zl_pool_t *pool = port->pool;
-    uint32_t message = pool->tickets[ticket].block;
+    zl_ticket_t *record = &pool->tickets[ticket];
+    uint32_t message = record->block;
+    /* A new ticket sets these without the journal, which is right only for a record that was free at the last commit.
+     */
+    ZL_SET(pool, record->owner, record->owner);
+    ZL_SET(pool, record->prev, record->prev);
+    ZL_SET(pool, record->claimed_ns, record->claimed_ns);
     ZL_ADD(pool, pool->blocks[message].references, 1);
     zl_end_ticket(pool, ticket);
     ZL_SUB(pool, pool->blocks[message].references, 1);

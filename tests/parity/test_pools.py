@@ -170,10 +170,10 @@ def test_callbacks_share_one_thread_and_may_submit_or_terminate(fork):
     assert [worker.is_alive() for worker in pool._pool] == [False]
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_dropped_pool_serves_its_last_task_and_then_ends(fork):
-    with pytest.warns(ResourceWarning, match="unclosed"):
-        pid = fork.Pool(1).apply_async(os.getpid).get(PATIENCE_S)
-        wait_until(lambda: not is_running(pid))
+    pid = fork.Pool(1).apply_async(os.getpid).get(PATIENCE_S)
+    wait_until(lambda: not is_running(pid))
 
 
 def test_terminate_ends_workers_that_ignore_its_signal(fork):

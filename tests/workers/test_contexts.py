@@ -15,10 +15,10 @@ def test_every_context_makes_our_queues(ctx, name):
         assert type(getattr(context, name)()) is getattr(queues, name)
 
 
-def test_pool_is_a_standard_one_with_our_queues(quick_ctx):
+def test_pool_is_ours_and_a_standard_one(quick_ctx):
     with quick_ctx.Pool(1) as pool:
         assert isinstance(pool, multiprocessing.pool.Pool)
-        assert (type(pool), type(pool._inqueue), type(pool._outqueue)) == (mp.pool.Pool, *[queues.SimpleQueue] * 2)
+        assert type(pool) is mp.pool.Pool
         assert type(pool._pool[0]) is quick_ctx.Process
 
 

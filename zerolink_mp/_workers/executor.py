@@ -59,6 +59,8 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
     A task that has run for `task_timeout` seconds gets TimeoutError, and its worker is killed and replaced.
     """
 
+    _mp_context: Any
+
     def __init__(
         self,
         max_workers: int | None = None,
@@ -121,7 +123,7 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
             supervisor.submit((future, 0, fn, args, kwargs))
             return future
 
-    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **options: Any) -> Iterator[T]:  # type: ignore[override]
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **options: Any) -> Iterator[T]:
         # The standard executor wraps even a single call in a chunk, which is never plain.
         mapper = futures.Executor.map if chunksize == 1 else standard.ProcessPoolExecutor.map
         return mapper(self, fn, *iterables, chunksize=chunksize, **options)

@@ -59,7 +59,7 @@ def name_of(function: Any) -> tuple[str, str] | None:
 
 
 def load_task(message: native.Lease) -> tuple[Any, Any, Any]:
-    function, args, kwargs = pickle.loads(message)  # type: ignore[arg-type]
+    function, args, kwargs = pickle.loads(message)
     if type(function) is tuple:
         module, name = function
         function = getattr(sys.modules.get(module) or importlib.import_module(module), name)

@@ -52,7 +52,7 @@ class Client(NamedTuple):
     """Called once or more before a task that was submitted alone is sent. False if it has been cancelled."""
     deliver: Callable[[Any, int, tuple[bool, Any]], None]
     died_error: type[WorkerDiedError]
-    remote_traceback: Callable[[str], BaseException]
+    remote_traceback: Callable[[str], Any]
     most_sent: int
 
 
@@ -278,7 +278,7 @@ class Supervisor:
             return False
         number = taken[0]
         try:
-            outcome = pickle.loads(taken[1])  # type: ignore[arg-type]
+            outcome = pickle.loads(taken[1])
         except BaseException as error:
             error.add_note("This was raised while loading what a worker process had sent back for the task.")
             outcome = False, error.with_traceback(None)
@@ -308,7 +308,7 @@ class Supervisor:
             logger.error("a callback of a process pool raised:\n%s", traceback.format_exc())
 
     def _top_up(self) -> None:
-        """An executor may send only a few tasks ahead, and waking the feeder for so few would cost more than they do."""
+        """An executor sends only a few tasks ahead, and waking the feeder for so few would cost more than they do."""
         try:
             while self.backlog and len(self._sent) < self._window and self._dispatch_if_plain(self.backlog[0]):
                 self.backlog.popleft()
