@@ -1,13 +1,16 @@
 """Pool, ProcessPoolExecutor and Manager."""
 
+import io
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import MaybeEncodingError
+from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 
 import pytest
@@ -180,3 +183,23 @@ def test_terminate_ends_workers_that_ignore_its_signal(fork):
     with fork.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_IGN)) as pool:
         assert pool.map(abs, [-1, -2]) == [1, 2]
     assert not any(worker.is_alive() for worker in pool._pool)
+
+
+class LockPickler(pickle.Pickler):
+    def reducer_override(self, obj):
+        return (str, ("a lock",)) if isinstance(obj, type(Guarded.lock)) else NotImplemented
+
+
+def test_a_library_that_replaces_the_pickler_is_obeyed(fork, monkeypatch):
+    def dumps(obj, protocol=None):
+        LockPickler(file := io.BytesIO()).dump(obj)
+        return file.getvalue()
+
+    monkeypatch.setattr(ForkingPickler, "dumps", staticmethod(dumps))
+    with fork.Pool(1) as pool:
+        assert pool.apply(len, (Guarded.lock,)) == len("a lock")
+        assert pool.apply(new_lock) == "a lock"
+
+
+def new_lock():
+    return threading.Lock()

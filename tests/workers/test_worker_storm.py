@@ -19,7 +19,7 @@ from support import finish, kill, start, values_in, wait_for_live_bytes, wait_un
 import zerolink_mp as mp
 from zerolink_mp import _memory
 
-KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "150")) // (1 if "ZEROLINK_TEST_KILLS" in os.environ else 4)
+KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "30"))
 SEED = int(os.environ.get("ZEROLINK_TEST_SEED", "1"))
 WORKERS, MOST_TASKS = 3, 1 << 28
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 import importlib
 import pickle
 import sys
+from multiprocessing import reduction
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from .._base.calls import Call
 from .._base.extension import native
-from .._codec import Message, encode_in_parts
+from .._codec import Message, encode_in_parts, standard
 
 STOP = 0
 """The number of the message that tells a worker to exit."""
@@ -29,11 +31,17 @@ class _Delegated(Message):
         return True
 
 
+def _loads(data: bytes) -> Any:
+    return reduction.ForkingPickler.loads(data)
+
+
 def put_pickled(channel: native.Channel, number: int, item: tuple[Any, ...], delegated: bool = False) -> int:
     """As `native.put_numbered`, for any item. `delegated` says that this thread sends on behalf of another."""
     message = (_Delegated if delegated else Message)(channel.lease.pool)
     try:
-        parts = encode_in_parts(item, message)
+        # A library may have changed ForkingPickler, such as to let a Pool run lambdas.
+        sent = item if standard.is_unaltered() else Call(_loads, bytes(reduction.ForkingPickler.dumps(item)))
+        parts = encode_in_parts(sent, message)
         parts.append(number.to_bytes(8, sys.byteorder))
         size_bytes = sum([memoryview(part).nbytes for part in parts])
         for lease in message.leases:
@@ -49,7 +57,7 @@ def put_pickled(channel: native.Channel, number: int, item: tuple[Any, ...], del
 
 def name_of(function: Any) -> tuple[str, str] | None:
     """A plain stand-in for a function that pickle would send by its name, so that its task may be plain as a whole."""
-    if type(function) not in _NAMED:
+    if type(function) not in _NAMED or not standard.is_unaltered():
         return None
     try:
         module, name = function.__module__, function.__qualname__
