@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -177,12 +176,6 @@ def test_callbacks_share_one_thread_and_may_submit_or_terminate(fork):
 def test_a_dropped_pool_serves_its_last_task_and_then_ends(fork):
     pid = fork.Pool(1).apply_async(os.getpid).get(PATIENCE_S)
     wait_until(lambda: not is_running(pid))
-
-
-def test_terminate_ends_workers_that_ignore_its_signal(fork):
-    with fork.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_IGN)) as pool:
-        assert pool.map(abs, [-1, -2]) == [1, 2]
-    assert not any(worker.is_alive() for worker in pool._pool)
 
 
 class LockPickler(pickle.Pickler):

@@ -302,3 +302,9 @@ def test_a_standard_context_will_do_and_no_semaphore_is_made(monkeypatch):
     context = multiprocessing.get_context("fork")
     with mp.pool.Pool(1, context=context) as pool, mp.ProcessPoolExecutor(1, context) as executor:
         assert pool.apply(torch.neg, (torch.ones(1),)) == executor.submit(torch.neg, torch.ones(1)).result() == -1
+
+
+def test_terminate_ends_workers_that_ignore_its_signal(fork):
+    with fork.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_IGN)) as pool:
+        assert pool.map(abs, [-1, -2]) == [1, 2]
+    assert not any(worker.is_alive() for worker in pool._pool)

@@ -52,7 +52,7 @@ class Client(NamedTuple):
     """Called once or more before a task that was submitted alone is sent. False if it has been cancelled."""
     deliver: Callable[[Any, int, tuple[bool, Any]], None]
     died_error: type[WorkerDiedError]
-    remote_traceback: Callable[[str], Any]
+    remote_traceback: Callable[[Any], BaseException]
     most_sent: int
 
 
