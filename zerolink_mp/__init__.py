@@ -41,12 +41,13 @@ import torch.multiprocessing as _torch_multiprocessing
 from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strategy, set_sharing_strategy
 
 from . import reductions
-from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
+from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError, WorkerDiedError
 from ._data.loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
 from ._sharing.control import configure, empty_async, empty_cache, reserve, stats
 from ._sharing.tensors import empty, empty_like, is_pooled, share
 from ._wiring import JoinableQueue, Pool, Queue, SimpleQueue, get_context
+from ._wiring import executor_module as _executor_module
 from .reductions import init_reductions
 from .spawn import (
     ENV_VAR_PARALLEL_START,
@@ -61,6 +62,7 @@ from .spawn import (
 if _typing.TYPE_CHECKING:
     from ._data.shared_list import SharedList
     from ._sharing.publishing import Publication, attach, publish
+    from ._workers.executor import ProcessPoolExecutor
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -84,6 +86,7 @@ __all__ = [
     "ProcessContext",
     "ProcessError",
     "ProcessExitedException",
+    "ProcessPoolExecutor",
     "ProcessRaisedException",
     "Publication",
     "Queue",
@@ -97,6 +100,7 @@ __all__ = [
     "Stats",
     "TimeoutError",
     "Value",
+    "WorkerDiedError",
     "active_children",
     "allow_connection_pickling",
     "attach",
@@ -137,7 +141,8 @@ __all__ = [
 
 _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
-    "SharedList": "_shared_list"
+    "SharedList": "_shared_list",
+    "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),
 }
 
 

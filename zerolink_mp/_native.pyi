@@ -43,6 +43,12 @@ class Channel:
     def __getitem__(self, timeout: float | None, /) -> Any:
         """Takes the next item. Unlike a call, a subscript gives no signal handler a chance to lose it."""
 
+    def claim(self, timeout: float | None, /) -> tuple[Lease, Any]:
+        """The next message and its item. It goes back to the queue if the lease ends before `finish` is called."""
+
+    def finish(self, message: Lease, goes_back: bool, /) -> bool:
+        """False if this process does not have the claim: it has been seized, or is the parent's."""
+
     def poll(self, timeout: float | None, /) -> bool: ...
     def join(self) -> None: ...
     def task_done(self) -> None: ...
@@ -54,6 +60,22 @@ class Channel:
 
     @staticmethod
     def bind(handler_caused: object, connection_wait: object, select_names: dict[str, Any], /) -> None: ...
+
+def put_numbered(channel: Channel, number: int, item: tuple[Any, ...], /) -> int:
+    """The bytes that the message and its tensors take, or 0 if the item is not plain and has not been put."""
+
+def take_numbered(channel: Channel, claims: bool, /) -> tuple[int, Lease] | None:
+    """Waits for the next message, and gives its number and its pickle. None after `rouse`."""
+
+def rouse(channel: Channel, /) -> None:
+    """Has `take_numbered` return None once in this process, and look at the queue again in every other."""
+
+def seize(channel: Channel, pid: int, least_age_ns: int, /) -> tuple[tuple[int, Lease] | None, int, int]:
+    """Takes over the oldest claim of a process, or for 0 of any, if it is old enough. Also gives its pid and age."""
+
+def unget(channel: Channel, message: Lease, /) -> None: ...
+def wait_for_length(channel: Channel, most: int, /) -> None: ...
+def discard_unread(channel: Channel, /) -> None: ...
 
 moving: dict[torch.UntypedStorage, int]
 

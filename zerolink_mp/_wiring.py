@@ -51,9 +51,11 @@ tracing.is_mirroring, tracing.mirrored_span = hooks.is_profiling, torch.profiler
 # The default context, and the modules in which `zerolink_mp.queue` and `zerolink_mp.pool` find their classes.
 if _memory.start():
     context, queue_module, pool_module = _use_pool(), "zerolink_mp._channels.queues", "zerolink_mp._workers.pool"
+    executor_module = "zerolink_mp._workers.executor"
 else:
     context = multiprocessing.context._default_context
     queue_module, pool_module = "torch.multiprocessing.queue", "torch.multiprocessing.pool"
+    executor_module = "zerolink_mp._workers.standard_executor"
 
 Queue, JoinableQueue, SimpleQueue = context.Queue, context.JoinableQueue, context.SimpleQueue
 Pool, get_context = context.Pool, context.get_context

@@ -50,7 +50,8 @@ typedef enum zl_kind {
     ZL_SCOPE,       /* no bytes: it only owns tickets */
     ZL_SLAB,        /* a zl_slab_t, and for a pinned slab then its memory */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
-    ZL_PROGRESS     /* counters that a process's GPU streams write */
+    ZL_PROGRESS,    /* counters that a process's GPU streams write */
+    ZL_CLAIMS       /* no bytes: its tickets are the messages that a queue's readers have claimed, oldest first */
 } zl_kind_t;
 
 typedef enum zl_counter {
@@ -125,11 +126,13 @@ typedef struct zl_heap {
     uint32_t spans[ZL_CLASSES];
 } zl_heap_t;
 
-/* Invariant: references == members that hold the block + tickets that name it (+ 1 for ZL_ROOT).
+/* Invariant: references == members that hold the block + tickets that name it (+ 1 for ZL_ROOT and for ZL_CLAIMS).
  * At 0 the block is on the header's `free_blocks` list, or on `to_free` until the tickets that it owns have ended.
  * Order: a receiver sets its hold and ends the ticket in one commit, so the count never passes through 0. */
 enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED }; /* the states of a ZL_SLAB block */
 enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose tickets keep a published object */
+/* The state of a queue is its ZL_CLAIMS block, which ends with it, or 0 until its first claim. That of a claimed
+ * message names the claimant: pid * ZL_MAX_MEMBERS + member. Linux has no pid of more than 22 bits. */
 typedef struct zl_block {
     _Alignas(64) uint64_t offset; /* from the start of the data area; for ZL_DEVICE_DATA, from that of its slab */
     uint64_t size_bytes;
@@ -160,8 +163,11 @@ typedef struct zl_ticket {
     uint32_t block; /* 0: this record is free */
     uint32_t owner;
     uint32_t next, prev;
-    uint64_t serial;      /* a number that no other ticket of the pool has had */
-    uint64_t orphaned_ns; /* on the ticket for an outbox: when its member was found dead */
+    uint64_t serial; /* a number that no other ticket of the pool has had */
+    union {
+        uint64_t orphaned_ns; /* on the ticket for an outbox: when its member was found dead */
+        uint64_t claimed_ns;  /* on a ticket of a ZL_CLAIMS block: when the message was taken */
+    };
 } zl_ticket_t;
 
 /* One member's holds on 64 blocks. A member that cannot get the lock ends a hold by setting its bit in `dropped`, and
@@ -220,6 +226,7 @@ typedef struct zl_queue {
     /* The low half, the epoch, counts the event and is a futex. The high half counts those who sleep on it, and may be
      * too high after a death. Both change without the lock. */
     _Atomic uint64_t events[ZL_EVENTS];
+    uint64_t next_reclaim_ns; /* when to look for abandoned claims again. A hint, so not journalled */
 } zl_queue_t;
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
 

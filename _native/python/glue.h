@@ -205,5 +205,15 @@ void zl_plain_clear(zl_plain_t *plain);
 
 /* channel.c */
 int zl_install_channels(PyObject *module);
+zl_port_t *zl_port_of(PyObject *channel);
+typedef struct zl_numbered {
+    uint64_t number;     /* goes after the pickle */
+    uint64_t size_bytes; /* set to that of the message and its tensors */
+} zl_numbered_t;
+/* Gives True, or False for an item that is not plain. `numbered` may be NULL, and must be for a bare tensor. */
+PyObject *zl_put_plain(PyObject *channel, PyObject *item, bool temporary, PyObject *timeout, zl_numbered_t *numbered);
+
+/* tasks.c */
+int zl_install_tasks(PyObject *module);
 
 #endif

@@ -40,7 +40,7 @@ static int install(PyObject *module) {
     return PyModule_AddFunctions(module, functions) || zl_install_patience(module) || zl_install_leases(module) ||
            zl_install_identities(module) || zl_install_resizing(module) || zl_install_storages(module) ||
            zl_install_tensors(module) || zl_install_channels(module) || zl_install_stacking(module) ||
-           zl_install_devices(module);
+           zl_install_devices(module) || zl_install_tasks(module);
 }
 
 /* Called through cffi, so without the GIL. */

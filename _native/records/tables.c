@@ -43,6 +43,7 @@ static void free_block(zl_pool_t *pool, uint32_t index) {
         zl_heap_free(pool, &pool->header->heap, block);
     ZL_SET(pool, block->next, pool->header->free_blocks);
     ZL_SET(pool, pool->header->free_blocks, index);
+    if (block->kind == ZL_QUEUE && block->state) zl_unreference(pool, block->state);
 }
 
 /* A block may own more tickets than one journal could end. So a block that owns any goes on the `to_free` list, and

@@ -4,6 +4,7 @@ Its table is used, and not an `Encoder`, so that an object of no kind costs no c
 """
 
 import io
+import multiprocessing.connection
 import multiprocessing.queues
 import operator
 import pickle
@@ -23,6 +24,8 @@ from .owners import Owner, Scope, StartingProcess, Stranger
 _init_before: Any = ForkingPickler.__init__
 _dump_before: Any = ForkingPickler.dump
 _dumps_before: Any = ForkingPickler.dumps
+
+_connection: Any = multiprocessing.connection
 
 
 def _is_standard(function: object) -> bool:
@@ -114,6 +117,18 @@ def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any)
         _thread.is_in_dumps = was_in_dumps
 
 
+_installed_dumps: Any = classmethod(_dumps)
+
+
+def is_unaltered() -> bool:
+    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, its code must run."""
+    own = vars(_connection._ForkingPickler)  # torch.compile would misjudge the identity of a bound method's function
+    if own.get("dumps") is not _installed_dumps or own.get("__init__") is not _standard_init:
+        return False
+    dump: Any = own.get("dump")
+    return dump is _dump or (getattr(dump, "__globals__", None) is vars(tracing) and dump.__wrapped__ is _dump)
+
+
 def dumps(obj: object, owner: Owner) -> memoryview:
     """As ``ForkingPickler.dumps``, for a standard channel whose owner we know."""
     return _dumps(ForkingPickler, obj, None, owner)  # type: ignore[no-any-return]
@@ -166,7 +181,8 @@ def install() -> None:
     # torch.compile finds a method again by its function's name.
     _dump.__name__, ours.__name__ = "dump", "dumps"
     ForkingPickler.dump = _dump  # type: ignore[method-assign]
-    ForkingPickler.dumps = classmethod(ours)  # type: ignore[method-assign, assignment]
+    method: Any = _installed_dumps if ours is _dumps else classmethod(ours)
+    ForkingPickler.dumps = method  # type: ignore[method-assign]
     kinds.enter_forking_table()
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from .._base import settings
+from .._base import errors, settings
 from .._memory.statistics import Stats
 from .._tensors.devices import DeviceLike
 from . import _by_value, _cluster
@@ -27,7 +27,7 @@ from ._worker import Worker
 T = TypeVar("T")
 
 
-class WorkerDiedError(RuntimeError):
+class WorkerDiedError(errors.WorkerDiedError):
     """A worker of a `WorkerGroup` ended in the middle of a call. The group's next call replaces it."""
 
     __module__ = "zerolink_mp.ray"
@@ -219,7 +219,8 @@ class WorkerGroup:
             where = f" (pid {worker.pid} on node {worker.node})" if worker.pid else ""
             raise WorkerDiedError(
                 f"worker {worker.index}{where} died {when}. It may have crashed, run out of memory or lost its node; "
-                "Ray's account is above. The group's next call replaces it, with the broadcast objects."
+                "Ray's account is above. The group's next call replaces it, with the broadcast objects.",
+                pid=worker.pid or None,
             ) from error
 
     def _ask(self, workers: Iterable[_Remote], method: str, *arguments: object) -> dict[_Remote, Any]:
