@@ -29,7 +29,7 @@ import torch.multiprocessing as _torch_multiprocessing
 from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strategy, set_sharing_strategy
 
 from . import reductions
-from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError
+from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError, WorkerDiedError
 from ._data.loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
 from ._sharing.arrays import empty_array
@@ -54,6 +54,7 @@ from ._wiring import (
     Value,
     get_context,
 )
+from ._wiring import executor_module as _executor_module
 from .reductions import init_reductions
 from .spawn import (
     ENV_VAR_PARALLEL_START,
@@ -68,6 +69,7 @@ from .spawn import (
 if _typing.TYPE_CHECKING:
     from ._data.shared_list import SharedList
     from ._sharing.publishing import Publication, attach, publish
+    from ._workers.executor import ProcessPoolExecutor
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -91,6 +93,7 @@ __all__ = [
     "ProcessContext",
     "ProcessError",
     "ProcessExitedException",
+    "ProcessPoolExecutor",
     "ProcessRaisedException",
     "Publication",
     "Queue",
@@ -104,6 +107,7 @@ __all__ = [
     "Stats",
     "TimeoutError",
     "Value",
+    "WorkerDiedError",
     "active_children",
     "allow_connection_pickling",
     "attach",
@@ -145,7 +149,8 @@ __all__ = [
 
 _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
-    "SharedList": "_shared_list"
+    "SharedList": "_shared_list",
+    "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),
 }
 
 

@@ -52,10 +52,12 @@ tracing.is_mirroring, tracing.mirrored_span = hooks.is_profiling, torch.profiler
 if _memory.start():
     context, queue_module, pool_module = _use_pool(), "zerolink_mp._channels.queues", "zerolink_mp._workers.pool"
     simple_queue_module = "zerolink_mp._channels.simple_queue"
+    executor_module = "zerolink_mp._workers.executor"
 else:
     context = multiprocessing.context._default_context
     queue_module, pool_module = "torch.multiprocessing.queue", "torch.multiprocessing.pool"
     simple_queue_module = queue_module
+    executor_module = "zerolink_mp._workers.standard_executor"
 
 Queue, JoinableQueue, SimpleQueue = context.Queue, context.JoinableQueue, context.SimpleQueue
 Lock, RLock, Semaphore, BoundedSemaphore = context.Lock, context.RLock, context.Semaphore, context.BoundedSemaphore
