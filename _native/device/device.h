@@ -30,6 +30,7 @@ void zl_slab_info(zl_pool_t *pool, uint32_t slab, zl_slab_info_t *info);
 /* Whether that slab is being made or is in service. The caller needs no lease, and `slab` may be any number. */
 int zl_slab_is_wanted(zl_pool_t *pool, uint32_t slab, uint64_t generation);
 int zl_slab_has_blocks_here(zl_pool_t *pool, uint32_t slab); /* whether this process holds a block in the slab */
+int zl_has_retired_slabs(zl_pool_t *pool); /* whether a member has yet to unmap a GPU slab that is retired */
 /* If nothing but the caller's one lease refers to the block, makes every handle for it stale and returns true. */
 int zl_revoke(zl_pool_t *pool, uint32_t block);
 
@@ -65,6 +66,8 @@ typedef struct zl_segment {
 /* segments.c. A segment is what torch.cuda.MemPool gets from its allocator. Each of ours is a ZL_SLAB_LENT slab. */
 int zl_segments_serve(int ordinal, const zl_source_t *source); /* keeps the pointer; 0 if the ordinal is too high */
 int zl_segment_at(uint64_t address, zl_segment_t *segment);    /* 0 if the address is in none */
+uint64_t zl_segments_bytes(void);          /* of this process, on all GPUs */
+int zl_segments_take_refusal(int ordinal); /* whether this thread's last request was refused, on that GPU */
 /* cffi: end */
 
 /* slabs.c. Each of these gives one lease on `*block`. As a `last_resort`, a ZL_SLAB_FITTED slab serves any block. */

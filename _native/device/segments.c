@@ -17,6 +17,14 @@ typedef struct node {
 static const zl_source_t *_Atomic sources[MAX_ORDINALS];
 static node_t *nodes; /* under the process lock */
 
+static _Thread_local int refused_ordinal = -1;
+
+int zl_segments_take_refusal(int ordinal) {
+    if (refused_ordinal != ordinal) return 0;
+    refused_ordinal = -1;
+    return 1;
+}
+
 int zl_segments_serve(int ordinal, const zl_source_t *source) {
     if (ordinal < 0 || ordinal >= MAX_ORDINALS) return 0;
     sources[ordinal] = source;
@@ -35,6 +43,14 @@ int zl_segment_at(uint64_t address, zl_segment_t *segment) {
     if (node) *segment = node->segment;
     zl_process_unlock();
     return node != NULL;
+}
+
+uint64_t zl_segments_bytes(void) {
+    uint64_t size_bytes = 0;
+    zl_process_lock();
+    for (node_t *node = nodes; node; node = node->next) size_bytes += node->segment.size_bytes;
+    zl_process_unlock();
+    return size_bytes;
 }
 
 static int grant(const zl_driver_t *driver, const zl_segment_t *segment, int ordinal) {
@@ -140,6 +156,7 @@ EXPORTED void *zl_segment_alloc(size_t size_bytes, int ordinal, void *stream) {
     (void)stream;
     zl_without_waiter = true;
     void *address = allocate(size_bytes, ordinal);
+    refused_ordinal = address ? -1 : ordinal;
     zl_without_waiter = false;
     return address;
 }

@@ -193,6 +193,18 @@ int zl_slab_has_blocks_here(zl_pool_t *pool, uint32_t slab) {
     return found;
 }
 
+int zl_has_retired_slabs(zl_pool_t *pool) {
+    bool found = false;
+    if (zl_lock(pool)) return false;
+    for (uint32_t index = 1; !found && index < pool->header->blocks_end; index++) {
+        const zl_block_t *record = &pool->blocks[index];
+        found = record->references && record->kind == ZL_SLAB && record->state == ZL_RETIRED &&
+                record->size_bytes == ZL_SLAB_RECORD_BYTES;
+    }
+    zl_unlock(pool);
+    return found;
+}
+
 int zl_revoke(zl_pool_t *pool, uint32_t index) {
     zl_block_t *block = &pool->blocks[index];
     if (zl_lock(pool)) return false;

@@ -9,7 +9,7 @@ typedef struct dropped {
     struct dropped *next;
     zl_pool_t *pool;
     uint32_t block;
-    PyObject *streams; /* NULL for a pinned block */
+    PyObject *storage; /* a weak reference, or NULL for a pinned block */
     void *stream;      /* the current stream of the thread that dropped the storage */
     int ordinal;
 } dropped_t;
@@ -21,13 +21,13 @@ int zl_dlpack_gpu;
 
 /* Runs on any thread, with or without the GIL. If it cannot put the block on the list, nobody could tell when the GPU
  * has finished with it, so the lease is never ended. */
-bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal) {
+bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int ordinal) {
     if (bell < 0) return false;
     stream_getter_t *getter = current_stream;
     dropped_t *entry = getter ? malloc(sizeof *entry) : NULL;
     if (!entry) return true;
-    *entry = (dropped_t){.pool = pool, .block = block, .streams = streams, .ordinal = ordinal};
-    if (streams && getter(ordinal, &entry->stream)) {
+    *entry = (dropped_t){.pool = pool, .block = block, .storage = storage, .ordinal = ordinal};
+    if (storage && getter(ordinal, &entry->stream)) {
         free(entry);
         return true;
     }
@@ -56,14 +56,14 @@ static PyObject *take_dropped(PyObject *Py_UNUSED(module), PyObject *list) {
     for (dropped_t *entry = atomic_exchange(&dropped, NULL), *next; entry; entry = next) {
         zl_retain(entry->pool, entry->block); /* kept for good if memory runs out below */
         PyObject *item =
-            Py_BuildValue("NOiK", zl_lease_adopt(entry->pool, entry->block), entry->streams ? entry->streams : Py_None,
+            Py_BuildValue("NOiK", zl_lease_adopt(entry->pool, entry->block), entry->storage ? entry->storage : Py_None,
                           entry->ordinal, (unsigned long long)(uintptr_t)entry->stream);
         int failed = !item || PyList_Append(list, item);
         Py_XDECREF(item);
         if (failed) return NULL;
         zl_release(entry->pool, entry->block);
         zl_unuse_pool(entry->pool);
-        Py_XDECREF(entry->streams);
+        Py_XDECREF(entry->storage);
         next = entry->next;
         free(entry);
     }

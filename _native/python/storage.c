@@ -9,7 +9,7 @@ typedef struct export {
     dl_managed_t managed;
     zl_pool_t *pool;
     uint32_t block, slab;
-    PyObject *streams;
+    PyObject *storage; /* on a GPU: a weak reference to the storage that has the block's Lease as an attribute */
     int64_t sizes[]; /* the shape, then the strides */
 } export_t;
 
@@ -17,22 +17,23 @@ typedef struct export {
 static void end_export(dl_managed_t *managed) {
     export_t *exported = (export_t *)managed;
     if (!exported->slab ||
-        !zl_defer_release(exported->pool, exported->block, exported->streams, managed->tensor.device_id)) {
+        !zl_defer_release(exported->pool, exported->block, exported->storage, managed->tensor.device_id)) {
         zl_release(exported->pool, exported->block);
         zl_unuse_pool(exported->pool);
     }
     free(exported);
 }
 
-static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+/* `*made` is valid for as long as the tensor's storage has the block. */
+static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
     if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
     size_t list_bytes = view->ndim * sizeof(int64_t);
-    export_t *exported = malloc(sizeof *exported + 2 * list_bytes);
+    export_t *exported = *made = malloc(sizeof *exported + 2 * list_bytes);
     if (!exported) return PyErr_NoMemory();
     exported->pool = lease->pool;
     exported->block = lease->block;
     exported->slab = lease->slab;
-    exported->streams = Py_XNewRef(lease->streams);
+    exported->storage = NULL;
     exported->managed = (dl_managed_t){
         .major = DL_MAJOR_VERSION,
         .deleter = end_export,
@@ -52,23 +53,28 @@ static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned
     return zl_exchange->import_managed(&exported->managed, &tensor) ? NULL : tensor;
 }
 
-static PyObject *anonymous_storage(zl_lease_t *lease) {
+/* `heir` is the storage that will take the block from this one, or NULL. */
+static PyObject *anonymous_storage(zl_lease_t *lease, PyObject *heir) {
+    export_t *exported;
     zl_view_t bytes = {.item_bytes = 1, .ndim = 1, .shape = {(int64_t)lease->size_bytes}, .strides = {1}};
-    PyObject *tensor = export_block(lease, &bytes, DL_UINT), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
+    PyObject *tensor = export_block(lease, &bytes, DL_UINT, &exported), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     Py_XDECREF(tensor);
+    if (storage && lease->streams &&
+        (!(exported->storage = PyWeakref_NewRef(heir ? heir : storage, NULL)) || zl_make_resizable(storage, true)))
+        Py_CLEAR(storage);
     return storage;
 }
 
 /* As zl_introduce(), for a storage that was just made over the block. */
 static PyObject *introduce_new(zl_lease_t *lease, PyObject *storage) {
-    return !lease->streams && zl_make_resizable(storage) ? NULL : zl_introduce(lease, storage);
+    return !lease->streams && zl_make_resizable(storage, false) ? NULL : zl_introduce(lease, storage);
 }
 
 PyObject *zl_storage_over(zl_lease_t *lease) {
     PyObject *storage = zl_known_storage(lease);
     if (storage != Py_None) return storage;
     Py_DECREF(storage);
-    if (!(storage = anonymous_storage(lease))) return NULL;
+    if (!(storage = anonymous_storage(lease, NULL))) return NULL;
     PyObject *standing = introduce_new(lease, storage);
     Py_DECREF(storage);
     return standing;
@@ -79,7 +85,8 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
     if (!known) return NULL;
     Py_DECREF(known);
     if (known != Py_None) Py_RETURN_NONE;
-    PyObject *tensor = export_block(lease, view, dlpack_code),
+    export_t *exported;
+    PyObject *tensor = export_block(lease, view, dlpack_code, &exported),
              *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     PyObject *standing = storage ? introduce_new(lease, storage) : NULL;
     PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
@@ -136,7 +143,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     if (old_buffers && PyList_Append(old_buffers, donor)) return -1;
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
     zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
-    return zl_make_resizable(storage);
+    return zl_make_resizable(storage, false);
 }
 
 zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
@@ -146,7 +153,7 @@ zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
     if (!zl_lease_of(storage, &lease) && !lease) {
         int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
         if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
-        if (lease && (!(donor = anonymous_storage(lease)) || copy_and_swap(storage, lease, donor, old_buffers)))
+        if (lease && (!(donor = anonymous_storage(lease, storage)) || copy_and_swap(storage, lease, donor, old_buffers)))
             Py_CLEAR(lease);
     }
     stop_moving(storage);
@@ -172,13 +179,16 @@ static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {
     return zl_as_lease(lease) ? zl_storage_over((zl_lease_t *)lease) : NULL;
 }
 
-/* For a move in which Python does the copy, such as one on a GPU. The move is complete when the caller has swapped the
- * pointers of the storage and of the donor that this returns. */
+/* These two are for a move in which Python does the copy, such as one on a GPU. The move is complete when the caller
+ * has introduced the storage, and then swapped its pointer with the donor's. */
 static PyObject *donor_for(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_lease_t *lease = zl_expect_arguments(count, 2) ? zl_as_lease(args[1]) : NULL;
-    PyObject *standing = lease ? zl_introduce(lease, args[0]) : NULL;
-    Py_XDECREF(standing);
-    return standing ? anonymous_storage(lease) : NULL;
+    return lease ? anonymous_storage(lease, args[0]) : NULL;
+}
+
+static PyObject *introduce(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_lease_t *lease = zl_expect_arguments(count, 2) ? zl_as_lease(args[1]) : NULL;
+    return lease ? zl_introduce(lease, args[0]) : NULL;
 }
 
 static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -191,6 +201,7 @@ int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
         {"storage_over", storage_over, METH_O, NULL},
         {"donor_for", ZL_FAST(donor_for)},
+        {"introduce", ZL_FAST(introduce)},
         {"move", ZL_FAST(move)},
         {"copy_of", copy_of, METH_O, NULL},
         {0},

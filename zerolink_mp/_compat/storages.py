@@ -91,6 +91,38 @@ def resize_fields() -> tuple[int, int, int]:
     return flag_offset, 8 * allocator_word, allocator
 
 
+def allocator_of(storage: torch.UntypedStorage) -> int:
+    """Its address, or 0 if that cannot be known."""
+    return 0 if (fields := resize_fields()) is None else ctypes.c_uint64.from_address(storage._cdata + fields[1]).value
+
+
+@part("on torch 2.11, CUDA tensors from torch's allocator go torch's own way")
+def field_swap() -> Any:
+    """Exchanges the memory of two storages of one size and device, where torch has no call for that.
+
+    The size follows four words: the address, the deleter, the deleter's argument and the device.
+    """
+    if (fields := resize_fields()) is None:
+        return None
+    offset = fields[0] - 9 - 32
+
+    def swap(first: Any, second: Any) -> None:
+        native.exchange_bytes(first._cdata + offset, second._cdata + offset, 24)
+
+    first, second = _scratch(), _scratch()
+    for each in (first, second):
+        address, _, argument = (ctypes.c_uint64 * 3).from_address(each._cdata + offset)
+        expect(address == argument == each.data_ptr(), "a storage's address and its deleter precede its size")
+    addresses = first.data_ptr(), second.data_ptr()
+    swap(first, second)
+    expect((second.data_ptr(), first.data_ptr()) == addresses, "two storages exchange their memory")
+    return swap
+
+
+def any_swap() -> Any:
+    return pointer_swap() or field_swap()
+
+
 @part("a storage that maps a file privately goes torch's own way")
 def shared_descriptor() -> Any:
     return torch._C.StorageBase._get_shared_fd  # type: ignore[attr-defined]
@@ -129,3 +161,16 @@ def shared_allocation() -> str:
 @part("CUDA tensors from torch's allocator go torch's own way")
 def cuda_export() -> str:
     return _method("_share_cuda_")
+
+
+@part("use_pool() leaves allocations to torch")
+def pool_release() -> Any:
+    """Returns what lets torch free a MemPool's segments. It is only looked up, since a call would start CUDA.
+
+    Destroying the MemPool does that too, but torch 2.11 then aborts if any thread is inside ``use_mem_pool``.
+    """
+    if torch.version.cuda is None:
+        return None
+    release = torch._C._cuda_releasePool
+    expect(callable(torch.cuda.CUDAPluggableAllocator.allocator), "a pluggable allocator gives what a MemPool takes")
+    return lambda ordinal, pool: release(ordinal, pool.id)

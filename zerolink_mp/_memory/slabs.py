@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 SLAB_BYTES = 64 << 20
 HUGE_PAGE_BYTES = 2 << 20
+UNMAP_PATIENCE_SECONDS = 2.0
+"""A retired slab's memory is free only once every process has unmapped it, which each does a few times a second."""
 _KEY_PREFIX = "slab/"
 
 _lockers: dict[tuple[int, int], Locker] = {}
@@ -155,11 +158,18 @@ def devices(pool: MemoryPool) -> list[int]:
 
 
 def give_back(pool: MemoryPool, devices: Iterable[int], everything: bool) -> None:
-    """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process."""
+    """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process.
+
+    With `everything`, it then waits for the other processes to unmap those on GPUs, though not for one that is stopped.
+    """
     if settle:
         settle()
-    if sum([trim(pool, device, everything) for device in devices]) and settle:
+    retired = {device for device in devices if trim(pool, device, everything)}
+    if retired and settle:
         settle()
+    deadline = time.monotonic() + UNMAP_PATIENCE_SECONDS
+    while everything and retired - {lib.ZL_PINNED} and lib.zl_has_retired_slabs(pool.c) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 forks.in_child(_lockers.clear)

@@ -57,10 +57,14 @@ def stats(device: DeviceLike = "cpu") -> Stats:
 
 
 def empty_cache(device: DeviceLike = None) -> None:
-    """Gives back the free memory of one device or of all, reserved memory too. It never moves a live tensor."""
+    """Gives back the free memory of one device or of all, reserved memory too. It never moves a live tensor.
+
+    On a GPU it first waits for the work on dropped tensors, and returns once other programs can have the memory.
+    """
     found, ordinal = _find(device, "empty_cache")
-    if device is None and "cuda" in devices.loaded:
-        devices.loaded["cuda"].empty_cache(None)
+    for name in ("cuda", "pinned") if device is None else ():
+        if name in devices.loaded:
+            devices.loaded[name].empty_cache(None)
     found.empty_cache(None if device is None else ordinal)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.multiprocessing import reductions as torch_reductions
@@ -52,6 +52,15 @@ class Device:
         `owner` is given if that is for a send by a channel. With `keep_old_buffer`, a host storage keeps its former
         memory in the attribute ``_zerolink_old_buffer``.
         """
+
+    def share(self, items: Iterable[torch.Tensor | torch.UntypedStorage]) -> None:
+        """`move_in` for many items, at the user's request."""
+        for item in items:
+            self.move_in(item)
+
+    def was_moved_for(self, owner: Owner, storage: torch.UntypedStorage) -> bool:
+        """Whether `move_in` moved this storage along with an earlier one of the owner's message."""
+        return False
 
     def copy_in(self, storage: torch.UntypedStorage) -> native.Lease | None:
         """A new block with a finished copy of the storage, or None."""

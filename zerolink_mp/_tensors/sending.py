@@ -117,7 +117,8 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
     promise = device.order_send(lease, _storage_of(item), owner, wait=verify)
     handle = owner.keep(lease, rebuild.seal(device, lease, *span) if verify else b"")
     native.count(lib.ZL_TENSORS_SENT, 1)
-    native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0] if was_pooled else 0)
+    if was_pooled and not device.was_moved_for(owner, _storage_of(item)):
+        native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0])
     return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 
 import torch
@@ -12,13 +13,13 @@ from .._base.extension import lib, native
 from .._base.settings import format_size
 from .._memory import arguments, growth, home, slabs
 from .._tensors import addresses
-from . import _driver, _gpus, _mappings, _reaper, _streams, vmm
+from . import _driver, _fences, _gpus, _mappings, _reaper, _streams, vmm
 from ._gpus import Gpu
 
-# A retired slab's memory is free only once every process has unmapped it, which each does a few times a second.
-_UNMAP_PATIENCE_SECONDS = 2.0
 # A block that another process has just dropped is free only once that process has seen its GPU work on it finish.
 _RELEASE_PATIENCE_SECONDS = 0.1
+
+slabs_made = 0
 
 
 def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.Lease | int:
@@ -26,6 +27,7 @@ def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.L
 
     The slab's descriptor goes to the locker process before any block is handed out, since receivers fetch it there.
     """
+    global slabs_made
     pool = home()
     record = slabs.record(pool, gpu.number)
     if record.resident_bytes + size_bytes > record.limit_bytes:
@@ -49,6 +51,7 @@ def _add_slab(gpu: Gpu, size_bytes: int, use: int, first_bytes: int) -> native.L
             unused.close()
         else:
             _mappings.add(mapped)
+            slabs_made += 1
         return result
 
 
@@ -62,6 +65,24 @@ def _grow(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int) -> native.Le
     return result
 
 
+def empty_torchs_cache() -> None:
+    """Waits for whole GPUs. Torch would make a context on the thread's current one, so one in use is made current."""
+    if not _streams.torch_is_capturing() and (active := _streams.active_ordinals()):
+        with _driver.context(active[0]), _streams.relaxed():
+            torch.cuda.empty_cache()
+
+
+def wait_for_dropped(numbers: list[int]) -> None:
+    """Waits until the blocks that this process has dropped are free, and briefly for those that others may have."""
+    _reaper.wait_for_dropped()
+    deadline = time.monotonic() + _RELEASE_PATIENCE_SECONDS
+    while time.monotonic() < deadline and any(
+        holder.pid != os.getpid() for number in numbers for holder in home().holders(number)
+    ):
+        time.sleep(0.005)
+    _reaper.settle()
+
+
 def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int, patient: bool) -> native.Lease | int:
     """Grows the pool. If there is no room for that, frees what it can and tries again. No live block moves.
 
@@ -73,17 +94,17 @@ def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int
     _reaper.settle()
     if (result := _grow(gpu, plans, first_bytes)) not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY):
         return result
-    _reaper.drain(with_chores=True, wait=True)
+    if patient:
+        _reaper.wait_for_dropped()
     deadline = time.monotonic() + (_RELEASE_PATIENCE_SECONDS if patient else 0)
     while True:
         if first_bytes and not isinstance(lease := native.slab_allocate(gpu.number, first_bytes, True), int):
             return lease
         if slabs.trim(pool, gpu.number, everything=True):
-            deadline = time.monotonic() + _UNMAP_PATIENCE_SECONDS
+            deadline = time.monotonic() + slabs.UNMAP_PATIENCE_SECONDS
         _reaper.settle()
-        with addresses.gate:
-            if result == lib.ZL_NO_MEMORY and not _streams.torch_is_capturing():
-                torch.cuda.empty_cache()
+        if result == lib.ZL_NO_MEMORY and (patient or _fences.all_gpus_are_idle()):
+            empty_torchs_cache()
         result = _grow(gpu, plans, first_bytes)
         if result not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY) or time.monotonic() > deadline:
             return result
@@ -93,8 +114,8 @@ def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int
 def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
     """A block that is mapped in this process, so that its lease has an address.
 
-    With `patient`, a full GPU makes it wait briefly for the blocks that other processes have just dropped. A caller
-    that can leave the tensor to torch need not wait.
+    With `patient`, a full GPU makes it wait for the work on dropped blocks, as torch's allocator would. A send must
+    not, and leaves the tensor to torch instead.
     """
     lease = native.slab_allocate(gpu.number, nbytes, False)
     if isinstance(lease, int):
@@ -110,10 +131,9 @@ def reserve(nbytes: int, ordinal: int) -> None:
     if not nbytes or (gpu := _gpus.usable(ordinal)) is None:
         return
     plan = gpu.properties.round_up(nbytes), lib.ZL_SLAB_SHARED
-    with addresses.gate:
-        if result := _grow_or_defragment(gpu, [plan], 0, patient=True):
-            assert isinstance(result, int)
-            raise _refusal(gpu, nbytes, result)
+    if result := _grow_or_defragment(gpu, [plan], 0, patient=True):
+        assert isinstance(result, int)
+        raise _refusal(gpu, nbytes, result)
 
 
 def _refusal(gpu: Gpu, nbytes: int, status: int) -> Exception:

@@ -7,9 +7,10 @@ from torch.utils.data import get_worker_info
 
 from .._base.calls import Call, Reduced
 from .._base.extension import native
+from .._codec import Owner
 from .._memory import collect, home, slabs, statistics
 from .._tensors import devices, layouts, sending
-from . import _allocator, _gpus, _pinning, _placement, _segments, _transfer
+from . import _allocator, _driver, _gpus, _messages, _moving, _pinning, _placement, _reaper, _segments, _transfer
 
 
 class Gpus(devices.Device):
@@ -19,6 +20,8 @@ class Gpus(devices.Device):
 
     new_storage = staticmethod(_placement.new_storage)
     lease_of = staticmethod(native.lease_of)
+    contains = staticmethod(_placement.contains)
+    share = staticmethod(_placement.share)
     move_in = staticmethod(_placement.move_in)
     copy_in = staticmethod(_placement.copy_in)
     order_send = staticmethod(_transfer.order_send)
@@ -26,9 +29,8 @@ class Gpus(devices.Device):
     receive = staticmethod(_transfer.receive)
     reserve = staticmethod(_allocator.reserve)
 
-    def contains(self, storage: torch.UntypedStorage) -> bool:
-        """A storage that was made under `use_pool` lies in a slab before its first send gives it a block."""
-        return super().contains(storage) or _segments.segment_at(storage.data_ptr()) is not None
+    def was_moved_for(self, owner: Owner, storage: torch.UntypedStorage) -> bool:
+        return storage in _messages.of(owner).moved
 
     def reduce_unpooled(self, storage: torch.UntypedStorage) -> Reduced:
         """Torch's CUDA sharing takes only tensors, so the storage goes as a tensor of bytes.
@@ -48,8 +50,12 @@ class Gpus(devices.Device):
 
     def empty_cache(self, ordinal: int | None) -> None:
         collect()
-        _segments.empty_cache()
-        slabs.give_back(home(), [] if ordinal is None else [_gpus.number_of(ordinal)], everything=True)
+        numbers = list(dict(slabs.gpus(home()))) if ordinal is None else [_gpus.number_of(ordinal)]
+        if not _driver.forked():
+            _allocator.wait_for_dropped(numbers)
+            _segments.empty_cache()
+            _moving.free_old_memory()
+        slabs.give_back(home(), numbers, everything=True)
 
 
 class Pinned(devices.Device):
@@ -64,3 +70,7 @@ class Pinned(devices.Device):
         if get_worker_info() is None:
             _pinning.prepare()
         return native.storage_over(slabs.allocate_pinned(home(), nbytes)) if nbytes else torch.UntypedStorage(0)
+
+    def empty_cache(self, ordinal: int | None) -> None:
+        """Only waits for the dropped blocks. The host's Device gives their slabs back."""
+        _reaper.wait_for_dropped()

@@ -94,11 +94,9 @@ class DeviceGroup:
         if source.stride() != target.stride():
             source = torch.empty_like(source).copy_(source)
         if (held := native.lease_of(source.untyped_storage())) is not None:
-            _streams.join(_streams.current(origin), _streams.named(held.streams))
-            held.streams.add(_streams.current(origin))
+            _streams.join(_streams.current(origin), tuple(held.streams))
         with addresses.gate:
             direct = _mappings.locate(lease).grant(origin)
-        lease.streams.add(_streams.current(origin))
         copy_between(target.data_ptr(), to, source.data_ptr(), origin, target.nbytes, direct)
         return target
 

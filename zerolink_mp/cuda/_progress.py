@@ -99,8 +99,8 @@ _watcher: threading.Thread | None = None
 _unreported: list[str] = []
 
 
-def promise(owner: Owner, stream: Stream) -> bytes | None:
-    """A handle that lets a receiver wait for what is queued on `stream`. None if the board has no counter left."""
+def promise(stream: Stream) -> bytes | None:
+    """What lets a receiver wait for the work that is queued on `stream`. None if the board has no counter left."""
     global _own, _exit_hook
     with addresses.gate:
         if _own is None:
@@ -116,7 +116,12 @@ def promise(owner: Owner, stream: Stream) -> bytes | None:
             return None
         _sent[stream] = index, number + 1
         _streams.call_on(stream, "cuStreamWriteValue64", _own.pointer(index, stream[0]), number + 1, 0)
-    return owner.keep(_own.lease, _PROMISE.pack(index, number + 1, _own.pid))
+    return _PROMISE.pack(index, number + 1, _own.pid)
+
+
+def handle_for(owner: Owner, promised: bytes) -> bytes:
+    assert _own is not None
+    return owner.keep(_own.lease, promised)
 
 
 def _keep_promises() -> None:
@@ -141,6 +146,8 @@ def wait(handle: bytes, lease: native.Lease, storage: torch.UntypedStorage, stre
         board = _boards.get(lease.address, board)
         pointer, use = board.pointer(index, stream[0]), _Use(board)
         _uses.add(use)
+        if (data := native.lease_of(storage)) is not None:
+            data.streams.add(stream)  # a send from another stream must come after this wait too
         _watch(_Wait(board, index, number, weakref.ref(storage)))
         try:
             _streams.call_on(stream, "cuStreamWaitValue64", pointer, number, 0)
@@ -197,7 +204,7 @@ def _unmet_waits(storage: torch.UntypedStorage) -> list[_Wait]:
 
 def is_pending(storage: torch.UntypedStorage) -> bool:
     """Whether a received storage still depends on its sender's staying alive."""
-    return bool(_unmet_waits(storage))
+    return bool(_waits and _unmet_waits(storage))
 
 
 def _lost_sender(storage: torch.UntypedStorage) -> int | None:
@@ -205,7 +212,7 @@ def _lost_sender(storage: torch.UntypedStorage) -> int | None:
 
     The counters are read too, because another receiver may end our wait before our own thread flags the storage.
     """
-    for waiting in _unmet_waits(storage):
+    for waiting in _unmet_waits(storage) if _waits else ():
         if waiting.board.counters[waiting.counter] & _ABANDONED:
             return waiting.board.pid
     return getattr(storage, "_zerolink_lost_sender", None)

@@ -1,12 +1,14 @@
 """Keeping a block until this process's queued GPU work on it is done, without making the host wait.
 
-A dropped storage's deleter only puts its block on a list. `drain` records an event on each stream that used the block,
-and releases the block once the streams have passed those events. Sends, receipts and allocations call `drain` on their
-own thread. A background thread calls it for a process that is idle, and runs the other modules' periodic `chores`.
+A dropped storage's deleter only puts its block on a list. Any stream may still have work on it: NCCL and other C++ code
+tell only torch's allocator which streams they use. So `drain` places a fence on each GPU in use, and releases the block
+once those have passed. Sends, receipts and allocations call `drain` on their own thread. A background thread calls it
+for a process that is idle, and runs the other modules' periodic `chores`.
 """
 
 import atexit
 import ctypes
+import itertools
 import os
 import select
 import threading
@@ -21,7 +23,7 @@ from .._base.log import warn_once
 from .._memory import slabs
 from .._memory.locker import LockerError
 from .._tensors import addresses
-from . import _driver, _streams, _torch
+from . import _driver, _fences, _streams, _torch
 from ._streams import Mark, Stream
 
 T = TypeVar("T")
@@ -38,12 +40,12 @@ def outlive_interpreter(container: T) -> T:
 
 @dataclass
 class _Job:
-    """An object to keep alive until the work queued on some streams is done."""
+    """An object to keep alive until the work that was queued before is done."""
 
     kept: object
-    streams: frozenset[Stream] | None
-    """None for pinned memory, which any stream may be copying."""
-    marks: list[Mark] | None = None
+    streams: tuple[Stream, ...]
+    """The streams known to have used it. A fence must wait for the end of a capture on one."""
+    fences: list[Mark] | None = None
 
 
 chores: list[Callable[[], None]] = []
@@ -65,23 +67,24 @@ def start() -> None:
     with addresses.gate:
         if _bell is not None:
             return
+        _fences.require_driver()
+        _fences.allowed_in_background()  # a bad setting must raise here, and not on the background thread
         getter, bell = _torch.stream_getter(), os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         native.defer_releases(bell, getter, _torch.DLPACK_DEVICE_TYPE)
         _bell = bell
         slabs.settle = settle
-        _torch.forward_record_stream()
         atexit.register(_stop)
         threading.Thread(target=_run, args=(bell,), name="zerolink-cuda", daemon=True).start()
 
 
 def keep(kept: object, streams: Iterable[Stream]) -> None:
-    """Keeps an object alive until the work that is queued on `streams` is done."""
+    """Keeps an object alive until all queued work is done, of which that on `streams` needs it."""
     with addresses.gate:
-        _jobs.append(_Job(kept, frozenset(streams)))
+        _jobs.append(_Job(kept, tuple(streams)))
 
 
-def drain(*, with_chores: bool = False, wait: bool = False) -> None:
-    """Releases the dropped blocks whose GPU work is done. With `wait`, it first waits for the work on all of them."""
+def drain(*, with_chores: bool = False, in_background: bool = False) -> None:
+    """Releases the dropped blocks whose GPU work is done. `in_background` says that the program is not the caller."""
     global _draining
     native.take_dropped(_dropped)
     if not (_dropped or _jobs or with_chores):
@@ -94,18 +97,19 @@ def drain(*, with_chores: bool = False, wait: bool = False) -> None:
             _draining = True
             with _streams.relaxed():
                 _queue_dropped()
-                _place_marks()
-                _release_idle(wait)
+                if not in_background or _fences.allowed_in_background():
+                    _place_fences()
+                _release_idle()
                 for chore in chores if with_chores else ():
                     chore()
         finally:
             _draining = False
 
 
-def try_to_drain(with_chores: bool = False) -> bool:
+def try_to_drain(with_chores: bool = False, in_background: bool = False) -> bool:
     """As `drain`, but a failure only warns and returns False. The blocks stay held, and the caller can carry on."""
     try:
-        drain(with_chores=with_chores)
+        drain(with_chores=with_chores, in_background=in_background)
     except (_driver.CudaError, LockerError, OSError) as error:
         warn_once("cannot release GPU memory for now", error)
         return False
@@ -117,47 +121,49 @@ def settle() -> None:
         try_to_drain(with_chores=True)
 
 
+def wait_for_dropped() -> None:
+    """Waits for the GPU work on the blocks that are dropped by now, without holding up other threads' sends."""
+    if _bell is None:
+        return
+    drain()
+    with addresses.gate:
+        fences = next((job.fences for job in reversed(_jobs) if job.fences), [])
+        capturing = _streams.torch_is_capturing()
+    with _streams.relaxed():
+        for fence in () if capturing else fences:
+            fence.synchronise()
+    drain(with_chores=True)
+
+
 # A lease is added to `_jobs` before it is removed from `_dropped`, so Ctrl-C in between releases nothing early.
 def _queue_dropped() -> None:
     taken = _dropped[:]
-    for lease, streams, ordinal, handle in taken:
-        if streams is not None:
-            _jobs.append(_Job(lease, frozenset((*streams, (ordinal, handle)))))
+    for lease, weak, ordinal, handle in taken:
+        if weak is not None:
+            _jobs.append(_Job(lease, ((ordinal, handle),)))
+            # A storage that was resized has left its block, but still has the Lease that it was known by.
+            if (storage := weak()) is not None and native.lease_of(storage) is None:
+                vars(storage).pop("_zerolink_lease", None)
         elif has_pinned:
-            _jobs.append(_Job(lease, None))
+            _jobs.append(_Job(lease, ()))
     del _dropped[: len(taken)]
 
 
-def _mark(ordinal: int, handle: int) -> Mark | None:
-    """None if another library is capturing the stream: the event would become part of its graph, and not be recorded.
-
-    A capture may begin while we record, so the stream is checked both before and after.
-    """
-    if handle == _streams.EVERY:
-        return Mark(ordinal, handle)
-    if _streams.is_capturing((ordinal, handle)):
-        return None
-    mark = Mark(ordinal, handle)
-    return None if _streams.is_capturing((ordinal, handle)) else mark
+def _place_fences() -> None:
+    if new := list(itertools.takewhile(lambda job: job.fences is None, reversed(_jobs))):
+        fences = _fences.place(_streams.active_ordinals(), {stream for job in new for stream in job.streams})
+        for job in reversed(new):
+            job.fences = fences
 
 
-def _place_marks() -> None:
-    placed: dict[Stream, Mark | None] = {}
-    for job in [job for job in _jobs if job.marks is None]:
-        places = job.streams or [(ordinal, _streams.EVERY) for ordinal in _streams.active_ordinals()]
-        placed.update({place: _mark(*place) for place in places if place not in placed})
-        marks = [placed[place] for place in places]
-        if None not in marks:
-            job.marks = [mark for mark in marks if mark]
-
-
-def _release_idle(wait: bool) -> None:
-    seen = _jobs[:]
-    marks = {mark for job in seen for mark in job.marks or ()}
-    for mark in marks if wait else ():
-        mark.synchronise()
-    passed = {mark for mark in marks if mark.has_passed()}
-    _jobs[: len(seen)] = [job for job in seen if job.marks is None or not passed.issuperset(job.marks)]
+def _release_idle() -> None:
+    """Fences pass in the order of their jobs, so the search ends at the first that has not."""
+    done = 0
+    for job in _jobs:
+        if job.fences is None or not all(fence.has_passed() for fence in job.fences):
+            break
+        done += 1
+    del _jobs[:done]
 
 
 def _run(bell: int) -> None:
@@ -165,11 +171,12 @@ def _run(bell: int) -> None:
     poller.register(bell, select.POLLIN)
     while not _stopped:
         time.sleep(_BUSY_SECONDS)  # lets drops gather, so that one event serves many
-        if poller.poll(0 if _jobs else 1000 * _CHORE_SECONDS):
+        is_busy = any(job.fences or _fences.allowed_in_background() for job in _jobs[:1])
+        if poller.poll(0 if is_busy else 1000 * _CHORE_SECONDS):
             os.eventfd_read(bell)
         if with_chores := time.monotonic() >= chores_due:
             chores_due = time.monotonic() + _CHORE_SECONDS
-        if not try_to_drain(with_chores):
+        if not try_to_drain(with_chores, in_background=True):
             time.sleep(_CHORE_SECONDS)
 
 

@@ -11,11 +11,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import itertools
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._base.extension import ffi, lib, native
 from .._compat import storages
@@ -23,11 +25,15 @@ from .._memory import home, slabs
 from .._memory.pool import MemoryPool
 from .._tensors import addresses
 from . import _driver, _gpus, _mappings, _reaper, _streams, _torch, vmm
+from ._allocator import empty_torchs_cache
 
 _API_VERSION = 12000
+_LOOP_SECONDS = 1.0
+_OPERATORS = {f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")}
 
-_pools: dict[tuple[int, int], Any] = _reaper.outlive_interpreter({})
-_entered: list[tuple[int, int]] = []
+# By ordinal. No MemPool is ever destroyed: see `storages.pool_release`.
+_idle_pools: defaultdict[int, list[Any]] = defaultdict(list)
+_last_used = -_LOOP_SECONDS
 _sends_until_review = 0
 # By the pool and the block of each window: a lease on it, and the storage that owns torch's allocation beneath it.
 _lent: dict[tuple[int, int], tuple[native.Lease, torch.UntypedStorage]] = _reaper.outlive_interpreter({})
@@ -67,41 +73,114 @@ def _allocator() -> Any:
     return _reaper.outlive_interpreter(allocator)
 
 
+def _can_repeat(function: Any, keywords: dict[str, Any]) -> bool:
+    """Whether a call that ran out of memory has changed nothing: it is one of torch's own operators, not in place."""
+    name = getattr(function, "__name__", "_")
+    module = getattr(function, "__module__", None) or getattr(function, "__objclass__", object).__module__
+    in_place = name.endswith("_") and name not in _OPERATORS
+    is_torchs = module in ("torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
+    return is_torchs and not (in_place or name == "backward" or keywords.get("inplace") or "out" in keywords)
+
+
+class _Routing(TorchFunctionMode):
+    """One thread's use of a MemPool.
+
+    When memory runs out, torch's allocator frees its cache and tries again. It never frees that of a MemPool in use,
+    and torch 2.11 frees none at all then. So this leaves the pool, frees them, and repeats the call in a new pool.
+    """
+
+    def __init__(self, gpu: _gpus.Gpu) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._gpu, self._ordinal, self._exit = gpu, gpu.properties.ordinal, contextlib.ExitStack()
+
+    def enter_pool(self) -> None:
+        """Torch fails if a MemPool is entered while it is in use, so each nested or concurrent call takes another."""
+        with addresses.gate:
+            if idle := _idle_pools[self._ordinal]:
+                pool = idle.pop()
+            else:
+                serve(self._gpu)
+                with torch.cuda.device(self._ordinal):
+                    pool = _reaper.outlive_interpreter(torch.cuda.MemPool(_allocator().allocator()))
+        self._exit.callback(idle.append, pool)
+        self._exit.enter_context(torch.cuda.use_mem_pool(pool, self._ordinal))
+
+    def leave_pool(self) -> None:
+        self._exit.close()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            is_ours = lib.zl_segments_take_refusal(self._ordinal)  # and not that of a pool entered within ours
+            if not (is_ours and _can_repeat(func, kwargs)) or _streams.torch_is_capturing():
+                raise
+        self.leave_pool()
+        try:
+            _reaper.wait_for_dropped()
+            empty_cache()
+            slabs.give_back(home(), [self._gpu.number], everything=True)
+        finally:
+            self.enter_pool()
+        return func(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def use_pool(device: torch.device | str | int = "cuda") -> Iterator[None]:
     """Makes this thread's torch allocations on a GPU land in slabs, so that sending them copies nothing.
 
     Where there are no slabs on that GPU, allocations stay torch's own.
     """
+    global _last_used
     ordinal = _torch.ordinal_of(device)
-    if (gpu := _gpus.usable(ordinal)) is None:
+    if (gpu := _gpus.usable(ordinal)) is None or storages.pool_release() is None or storages.any_swap() is None:
         yield
         return
-    with addresses.gate:
-        # Torch fails if a MemPool is entered while it is in use, so each nested or concurrent call takes another.
-        key = next((ordinal, n) for n in itertools.count() if (ordinal, n) not in _entered)
-        if key not in _pools:
-            serve(gpu)
-            with torch.cuda.device(ordinal):
-                _pools[key] = torch.cuda.MemPool(_allocator().allocator())
-        _entered.append(key)
+    is_in_a_loop, routing = time.monotonic() - _last_used < _LOOP_SECONDS, _Routing(gpu)
     try:
-        with torch.cuda.use_mem_pool(_pools[key], ordinal):
+        routing.enter_pool()
+        with routing:
             yield
     finally:
-        _entered.remove(key)
+        _last_used = time.monotonic()
+        routing.leave_pool()
+        if not is_in_a_loop:
+            _release_if_large(gpu.number)
+
+
+def _release(ordinals: Iterable[int]) -> None:
+    """Hands the idle MemPools' segments to torch, which frees them when it needs the memory, or is asked to."""
+    release: Any = storages.pool_release()
+    with addresses.gate:
+        for ordinal in ordinals:
+            while _idle_pools[ordinal]:
+                release(ordinal, _idle_pools[ordinal].pop())
+
+
+def _release_if_large(number: int) -> None:
+    """Torch's own allocations cannot have what a MemPool caches, so only a loop keeps more than the cache limit."""
+    if lib.zl_segments_bytes() > slabs.record(home(), number).cache_limit_bytes:
+        _release([ordinal for ordinal in tuple(_idle_pools) if _gpus.number_of(ordinal) == number])
+
+
+def _release_after_a_loop() -> None:
+    if time.monotonic() - _last_used > _LOOP_SECONDS:
+        for ordinal in [ordinal for ordinal, idle in tuple(_idle_pools.items()) if idle]:
+            _release_if_large(_gpus.number_of(ordinal))
 
 
 def empty_cache() -> None:
-    """Drops our MemPools, because only then does torch free their segments. The next `use_pool` makes a new one."""
-    with addresses.gate:
-        if _driver.forked() or _entered or not _allocator.cache_info().currsize or _streams.torch_is_capturing():
-            return
-        _pools.clear()
-        torch.cuda.empty_cache()
+    if _idle_pools:
+        _release(tuple(_idle_pools))
+        empty_torchs_cache()
 
 
 def segment_at(address: int) -> Any:
+    if not _idle_pools:  # `use_pool` has never run
+        return None
     segment = ffi.new("zl_segment_t *")
     return segment if lib.zl_segment_at(address, segment) else None
 
@@ -134,13 +213,11 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
     native.locate(window, mapped.address, ordinal)
     window.streams.update(_torch.declared_streams(storage))
     watch = native.claim(window.name(b""), lib.ZL_DEVICE_DATA)
-    if (swap := storages.pointer_swap()) is None:
-        _lent[watch.pool, watch.block] = watch, storage
-    else:
-        # The address does not change. After the swap the storage owns the window, and the donor torch's allocation.
-        donor = native.donor_for(storage, window)
-        _lent[watch.pool, watch.block] = watch, donor
-        swap(storage, donor)
+    # The address does not change. After the swap the storage owns the window, and the donor torch's allocation.
+    donor = native.donor_for(storage, window)
+    _lent[watch.pool, watch.block] = watch, donor
+    native.introduce(storage, window)
+    storages.any_swap()(storage, donor)
     return window
 
 
@@ -153,4 +230,4 @@ def _end_loans() -> None:
     _sends_until_review = len(_lent) // 2
 
 
-_reaper.chores.append(_end_loans)
+_reaper.chores.extend((_end_loans, _release_after_a_loop))

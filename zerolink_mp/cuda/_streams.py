@@ -45,15 +45,17 @@ def copy(target: int, source: int, nbytes: int, stream: Stream) -> None:
     _driver.call_in(stream[0], "cuMemcpyAsync", target, source, nbytes, stream[1] or _LEGACY)
 
 
+def copy_each(copies: Iterable[tuple[int, int, int]], stream: Stream) -> None:
+    """Each is a target, a source and a size."""
+    with _driver.context(stream[0]):
+        for target, source, nbytes in copies:
+            _driver.call("cuMemcpyAsync", target, source, nbytes, stream[1] or _LEGACY)
+
+
 def copy_to_peer(target: int, to: int, source: int, nbytes: int, stream: Stream) -> None:
     """`stream` is on the source's GPU."""
     there, here = _driver.primary_context(to), _driver.primary_context(stream[0])
     _driver.call_in(stream[0], "cuMemcpyPeerAsync", target, there, source, here, nbytes, stream[1] or _LEGACY)
-
-
-def named(streams: Iterable[Stream]) -> set[Stream]:
-    """Those that are real streams, and not `EVERY`."""
-    return {stream for stream in tuple(streams) if stream[1] != EVERY}
 
 
 def is_capturing(stream: Stream) -> bool:
@@ -113,23 +115,20 @@ def synchronise(streams: Iterable[Stream]) -> None:
             call_on(stream, "cuStreamSynchronize")
 
 
-def synchronise_device(ordinal: int) -> bool:
-    """Waits for every stream of a GPU. False, without waiting, if that would invalidate a capture."""
-    with addresses.gate:
-        if torch_is_capturing():
-            return False
-        _driver.call_in(ordinal, "cuCtxSynchronize")
-        return True
+def finish(streams: Iterable[Stream]) -> None:
+    """As `synchronise`, for streams that may well be idle."""
+    with relaxed():
+        for ordinal, handle in streams:
+            with _driver.context(ordinal):
+                is_idle = _driver.is_done("cuStreamQuery", handle or _LEGACY)
+            if not is_idle:
+                synchronise([(ordinal, handle)])
 
 
-def synchronise_devices_of(streams: set[Stream]) -> None:
-    """Waits for any graph capture to end, and then for all work on the GPUs of these streams.
-
-    So the caller must neither have `addresses.gate` nor be the thread that is capturing.
-    """
-    for ordinal in {ordinal for ordinal, _ in streams}:
-        while any(map(is_capturing, streams)) or not synchronise_device(ordinal):
-            time.sleep(_CAPTURE_POLL_SECONDS)
+def outwait_captures(streams: Iterable[Stream]) -> None:
+    """Waits until neither torch nor one of these streams is capturing. The thread that captures must not call this."""
+    while torch_is_capturing() or any(map(is_capturing, streams)):
+        time.sleep(_CAPTURE_POLL_SECONDS)
 
 
 def active_ordinals() -> list[int]:
@@ -140,11 +139,13 @@ def active_ordinals() -> list[int]:
 class Mark:
     """An event behind the work that is queued now: on one stream, or on all the streams of a GPU."""
 
+    _event: Any = None
+
     def __init__(self, ordinal: int, handle: int) -> None:
-        self._ordinal = ordinal
+        self._ordinal, self._spares, self._has_passed = ordinal, _spare_events[ordinal], False
         with _driver.context(ordinal):
             try:
-                self._event = _spare_events[ordinal].pop()
+                self._event = self._spares.pop()
             except IndexError:
                 self._event = _driver.call("cuEventCreate", _DISABLE_TIMING)
             if handle == EVERY:
@@ -153,29 +154,26 @@ class Mark:
                 _driver.call("cuEventRecord", self._event, handle or _LEGACY)
 
     def has_passed(self) -> bool:
-        if self._event is not None:
+        if not self._has_passed:
             with _driver.context(self._ordinal):
-                if not _driver.is_done("cuEventQuery", self._event):
-                    return False
-            self._recycle()
-        return True
+                self._has_passed = _driver.is_done("cuEventQuery", self._event)
+        return self._has_passed
 
     def synchronise(self) -> None:
-        if self._event is not None:
+        if not self.has_passed():
             _driver.call_in(self._ordinal, "cuEventSynchronize", self._event)
 
-    def spend_on(self, stream: Stream) -> None:
-        """Makes `stream` wait for this mark, and uses it up. Recording the event again does not affect the wait."""
+    def hold_back(self, stream: Stream) -> None:
         call_on(stream, "cuStreamWaitEvent", self._event, 0)
-        self._recycle()
 
-    def _recycle(self) -> None:
-        event, self._event = self._event, None
-        _spare_events[self._ordinal].append(event)
+    def __del__(self) -> None:
+        """Recording the event again does not affect a stream that waits for it."""
+        if self._event is not None:
+            self._spares.append(self._event)
 
 
 def join(stream: Stream, others: Iterable[Stream]) -> None:
     """Makes `stream` wait for the work that is queued on `others`."""
     for other in others:
         if other != stream:
-            Mark(*other).spend_on(stream)
+            Mark(*other).hold_back(stream)

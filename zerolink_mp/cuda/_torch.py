@@ -1,16 +1,20 @@
 """All that the slabs and their ordering need from torch's CUDA runtime."""
 
 import ctypes
+import functools
 import os
+from collections.abc import Set
 from typing import Any
 
 import torch
 
-from .._compat import tensors
-from .._tensors import devices, layouts, patches
+from .._base.extension import native
+from .._compat import storages, tensors
+from .._tensors import devices, layouts
 from ._driver import CudaUnavailableError
 
 DLPACK_DEVICE_TYPE = 2
+_NO_STREAMS: Set[tuple[int, int]] = frozenset()
 
 current_stream = tensors.current_cuda_stream
 
@@ -26,6 +30,13 @@ def initialise() -> None:
         torch.cuda.init()
     except RuntimeError as error:
         raise CudaUnavailableError(f"torch cannot use CUDA: {error}") from error
+    _allow_resizing()
+
+
+@functools.cache
+def _allow_resizing() -> None:
+    """A storage over a block gets torch's allocator, so that a resize takes it out of the pool."""
+    native.bind_gpu_allocator(storages.allocator_of(torch.UntypedStorage(0, device="cuda")))
 
 
 def ordinal_of(device: torch.device | str | int) -> int:
@@ -43,29 +54,29 @@ def stream_getter() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def declared_streams(storage: torch.UntypedStorage) -> set[tuple[int, int]]:
+def declared_streams(storage: torch.UntypedStorage) -> Set[tuple[int, int]]:
     """The streams given to `record_stream` for a storage that has no block yet. Its first send passes them on."""
-    return vars(storage).setdefault("_zerolink_streams", set())  # type: ignore[no-any-return]
+    return getattr(storage, "_zerolink_streams", _NO_STREAMS)
 
 
-def _declare(tensor: torch.Tensor, stream: Any, even_if_unpooled: bool) -> None:
+def _declare(tensor: torch.Tensor, stream: Any) -> None:
     with tensors.without_overrides():
         if not (tensor.is_cuda and layouts.has_storage(tensor)):
             return
         storage = tensor.untyped_storage()
-    if (lease := devices.of(storage).lease_of(storage)) is None and not even_if_unpooled:
-        return
     if not hasattr(stream, "cuda_stream"):
-        stream = torch.cuda.Stream(
-            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
-        )
-    (declared_streams(storage) if lease is None else lease.streams).add((stream.device_index, stream.cuda_stream))
+        with torch.cuda.stream(stream):
+            stream = torch.cuda.current_stream(stream.device)
+    if (lease := devices.of(storage).lease_of(storage)) is None:
+        storage._zerolink_streams = {*declared_streams(storage), (stream.device_index, stream.cuda_stream)}  # type: ignore[attr-defined]
+    else:
+        lease.streams.add((stream.device_index, stream.cuda_stream))
 
 
 def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
-    """Declares that `stream` uses a CUDA tensor.
+    """Declares that `stream` uses a CUDA tensor, so that a later send comes after that stream's work.
 
-    A later send then comes after that stream's work, and once the tensor is dropped its memory waits for that work.
+    It also does what ``Tensor.record_stream`` does. A pooled tensor needs neither for its memory's sake.
     """
     if not isinstance(tensor, torch.Tensor) or not isinstance(stream, torch.Stream):
         kinds = f"{type(tensor).__name__} and {type(stream).__name__}"
@@ -77,21 +88,4 @@ def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
         )
     for component in layouts.components(tensor):
         component.record_stream(stream)
-        _declare(component, stream, even_if_unpooled=True)
-
-
-def forward_record_stream() -> None:
-    """Makes ``Tensor.record_stream`` declare the stream to us too.
-
-    Torch ignores that call for memory that it did not allocate, which includes any tensor that a send has moved.
-    """
-    patches.patch(torch.Tensor, "record_stream", _declaring)
-
-
-def _declaring(original: patches.Method) -> patches.Method:
-    def record_stream(self: torch.Tensor, s: Any) -> None:
-        original(self, s)
-        if not torch.compiler.is_dynamo_compiling():
-            _declare(self, s, even_if_unpooled=False)
-
-    return record_stream
+        _declare(component, stream)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import time
 import zlib
 from typing import Any
 
 import torch
 
 from .._base.extension import lib, native
+from .._base.log import warn_once
 from .._codec import Owner
 from .._memory.fallbacks import Fallback, count_fallback
-from . import _gpus, _mappings, _progress, _reaper, _streams, _torch
+from . import _fences, _gpus, _mappings, _messages, _progress, _reaper, _streams, _torch
+from ._messages import Message
+from ._streams import Stream
 
 _CHECKSUM_CHUNK_BYTES = 16 << 20
 
@@ -28,23 +32,39 @@ def checksum(lease: native.Lease, start: int, end: int) -> int:
     return crc
 
 
-def _order_before_receipt(owner: Owner, lease: native.Lease, on_host: bool) -> bytes | None:
-    """Waits for the GPU work on the block, or returns a promise that the receiver can wait for (see `_progress`)."""
-    gpu, stream = _gpus.usable(lease.ordinal), _streams.current(lease.ordinal)
-    streams = {stream, *_streams.named(lease.streams)}
-    if not (delegated := owner.is_delegated()):
+def _wait_for_another_thread(ordinal: int, streams: set[Stream]) -> None:
+    """Torch would order this send after the default stream only. The caller's may be any, so all get a limited time."""
+    while True:
+        _streams.outwait_captures(streams)
+        _streams.finish(streams)
+        if not _fences.allowed_in_background():
+            return
+        if (fences := _fences.place([ordinal], streams)) is not None:
+            break
+        time.sleep(0.002)
+    if not _fences.passes_soon(fences):
+        warn_once(
+            "sent a CUDA tensor ahead of the unfinished work of other streams, as torch does",
+            "a standard queue or a process pool cannot know your stream. If that work writes to the tensor, declare "
+            "its stream with zerolink_mp.cuda.record_stream, or use zerolink_mp.Queue.",
+        )
+
+
+def _order_before_receipt(message: Message, ordinal: int, streams: set[Stream], on_host: bool) -> bytes | None:
+    """Waits for the work on these streams, or returns a promise that the receiver can wait for (see `_progress`)."""
+    gpu, stream = _gpus.usable(ordinal), _streams.current(ordinal)
+    if not message.is_delegated:
         _streams.refuse_capture("send a CUDA tensor", streams)
-    lease.streams.add(stream)
-    if gpu is not None and gpu.has_counters and not (on_host or delegated):
+    if gpu is not None and gpu.has_counters and not (on_host or message.is_delegated):
         _streams.join(stream, streams)
-        if (promise := _progress.promise(owner, stream)) is not None:
+        if (promise := _progress.promise(stream)) is not None:
             return promise
     if _gpus.mode() == "vmm" and not on_host:
         count_fallback(Fallback.cuda_host_wait)
-    if delegated:
-        _streams.synchronise_devices_of(streams)
+    if message.is_delegated:
+        _wait_for_another_thread(ordinal, streams)
     else:
-        _streams.synchronise(streams)
+        _streams.finish(streams)
     return None
 
 
@@ -53,10 +73,15 @@ def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner,
     # wait would be ended, and our own counter written although the data is incomplete. So in that case the host waits.
     if (pending := _progress.is_pending(storage)) and not wait:
         count_fallback(Fallback.cuda_host_wait)
-    promise = _order_before_receipt(owner, lease, on_host=wait or pending)
+    message, ordinal, on_host = _messages.of(owner), lease.ordinal, wait or pending
+    streams = frozenset((_streams.current(ordinal), *lease.streams))
+    if streams in message.promises and message.covers(storage) and not (on_host and message.promises[streams]):
+        promise = message.promises[streams]
+    else:
+        message.promises[streams] = promise = _order_before_receipt(message, ordinal, set(streams), on_host)
+        _reaper.try_to_drain(in_background=message.is_delegated)
     _progress.raise_for_losses(storage)
-    _reaper.try_to_drain()
-    return promise
+    return promise and _progress.handle_for(owner, promise)
 
 
 def receive(handle: bytes, promise: bytes | None) -> torch.UntypedStorage:
@@ -67,11 +92,8 @@ def receive(handle: bytes, promise: bytes | None) -> torch.UntypedStorage:
         _torch.initialise()
         _mappings.locate(lease)
         storage = native.storage_over(lease)
-        lease, stream = native.lease_of(storage), _streams.current(lease.ordinal)
-        if not _streams.is_capturing(stream):
-            lease.streams.add(stream)
         if promise is not None and board is not None:
-            _progress.wait(promise, board, storage, stream)
+            _progress.wait(promise, board, storage, _streams.current(lease.ordinal))
         _progress.raise_for_losses()
         _reaper.try_to_drain()
         return storage

@@ -29,6 +29,7 @@ def _library():
     library.standin_call.restype = ctypes.c_char_p
     library.standin_resources.restype = ctypes.c_long
     library.standin_used_bytes.restype = ctypes.c_size_t
+    library.standin_copying_seconds.restype = ctypes.c_double
     return library
 
 
@@ -98,6 +99,11 @@ def resources():
 def used_bytes(board=0):
     """Memory that any process keeps alive on a device, numbered as if all were visible."""
     return _library().standin_used_bytes(board)
+
+
+def copying_seconds():
+    """The CPU time that this thread has spent on copies, which hardware would make without the host."""
+    return _library().standin_copying_seconds()
 
 
 def reset():

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "standin.h"
 
@@ -48,6 +49,15 @@ static void force_writers(const work_t *wait) {
     }
 }
 
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static _Thread_local double copying_seconds;
+double standin_copying_seconds(void) { return copying_seconds; }
+
 /* Returns false if the work has to wait. */
 static bool perform(const work_t *work, bool forced) {
     if ((work->target_known && !reachable(work->target, work->size_bytes, OWNING_DEVICE, 0)) ||
@@ -56,7 +66,11 @@ static bool perform(const work_t *work, bool forced) {
         return true;
     }
     switch (work->action) {
-    case COPY: memmove(work->target, work->source, work->size_bytes); break;
+    case COPY:
+        copying_seconds -= thread_seconds();
+        memmove(work->target, work->source, work->size_bytes);
+        copying_seconds += thread_seconds();
+        break;
     case FILL: memset(work->target, (int)work->value, work->size_bytes); break;
     case WRITE_VALUE:
         if (work->size_bytes == 8)

@@ -1,0 +1,194 @@
+"""Moving storages from torch's allocator into slabs, in place and many at a time.
+
+A write that is still queued on any stream would land in the old memory and be lost. A send cannot wait for all streams,
+though: one may hold a receive whose peer is waiting for this very message. So a send moves storages only if the other
+streams finish soon, and otherwise leaves them to torch. Nothing here waits while it has `addresses.gate`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
+from .._base.log import warn_once
+from .._compat import storages
+from .._memory import slabs
+from .._memory.fallbacks import Fallback
+from .._tensors import addresses
+from . import _allocator, _fences, _reaper, _streams, _torch
+from ._gpus import Gpu
+from ._messages import Users, writes_to
+from ._streams import Stream
+
+_COPY_ATTEMPTS = 3
+
+_readers = 0
+_old_buffers: list[torch.UntypedStorage] = _reaper.outlive_interpreter([])
+_cached_by_torch_bytes = 0
+
+
+class Purpose(enum.Enum):
+    share = enum.auto()
+    send = enum.auto()
+    delegated_send = enum.auto()
+    """By a thread that sends for another, whose stream it does not know."""
+
+
+@dataclass(slots=True)
+class _Move:
+    storage: torch.UntypedStorage
+    users: list[torch.Tensor]
+    source: int
+    lease: native.Lease
+    donor: torch.UntypedStorage
+    """Has the block until the swap, and the old memory after it. Dropping it keeps the block for the queued copy."""
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Keeps the old memory of the storages that any thread moves meanwhile, since a queued copy may be reading it."""
+    global _readers
+    with addresses.gate:
+        _readers += 1
+    try:
+        yield
+    finally:
+        with addresses.gate:
+            _readers -= 1
+            if not _readers:
+                _old_buffers.clear()
+
+
+def _plan(gpu: Gpu, users: Users, refusals: dict[torch.UntypedStorage, Fallback]) -> list[_Move]:
+    """Gives each storage a block. Taking the largest first lets the others fill what is left of each slab."""
+    moves, refused_bytes = [], None
+    for storage in sorted(users, key=torch.UntypedStorage.nbytes, reverse=True):
+        try:
+            if (nbytes := storage.nbytes()) == refused_bytes:
+                raise PoolExhaustedError
+            lease = _allocator.allocate(gpu, nbytes, patient=False)
+        except PoolExhaustedError:
+            refusals[storage], refused_bytes = Fallback.cuda_no_room, nbytes
+            continue
+        source = storage.data_ptr()
+        if native.lease_of(storage) is None:  # asked second, so that `source` is not where another thread moved it
+            moves.append(_Move(storage, users[storage], source, lease, native.donor_for(storage, lease)))
+    return moves
+
+
+def _is_unchanged(move: _Move) -> bool:
+    """Whether no other thread has moved or resized the storage since it was planned."""
+    return move.storage.data_ptr() == move.source and move.storage.nbytes() == move.lease.nbytes
+
+
+def _queue_copies(moves: list[_Move], stream: Stream) -> None:
+    _streams.copy_each([(move.lease.address, move.source, move.lease.nbytes) for move in moves], stream)
+
+
+def _swap(moves: list[_Move]) -> None:
+    global _cached_by_torch_bytes
+    swap: Any = storages.any_swap()
+    for move in moves:
+        if declared := _torch.declared_streams(move.storage):
+            move.lease.streams.update(declared)
+        native.introduce(move.storage, move.lease)
+        swap(move.storage, move.donor)
+    native.count(lib.ZL_BYTES_COPIED, nbytes := sum([move.lease.nbytes for move in moves]))
+    _cached_by_torch_bytes += nbytes
+
+
+def _declared(users: Users) -> set[Stream]:
+    return {stream for storage in users for stream in _torch.declared_streams(storage)}
+
+
+def _move_in_stream_order(gpu: Gpu, users: Users, refusals: dict[torch.UntypedStorage, Fallback]) -> None:
+    """The asynchronous way. It comes after the current and the declared streams only, and the host does not wait."""
+    stream, declared = _streams.current(gpu.properties.ordinal), _declared(users)
+    moves = _plan(gpu, users, refusals)
+    with addresses.gate:
+        moves = [move for move in moves if _is_unchanged(move) and not addresses.may_be_kept(move.storage)]
+        _streams.join(stream, declared)
+        _queue_copies(moves, stream)
+        for move in moves:
+            move.lease.streams.add(stream)
+        _swap(moves)
+        _reaper.keep(donors := [move.donor for move in moves], [stream])
+        if _readers:
+            _old_buffers.extend(donors)
+        for other in declared:
+            _streams.join(other, [stream])
+
+
+def _has_gone_quiet(ordinal: int, streams: set[Stream], purpose: Purpose) -> bool:
+    """Whether all the work that is queued on the GPU has run. Only `streams` are waited for without a limit."""
+    if purpose is Purpose.delegated_send and not _fences.allowed_in_background():
+        return False
+    if purpose is not Purpose.share:
+        _streams.finish(streams)
+    if (fences := _fences.place([ordinal], streams)) is None:
+        return False
+    if purpose is not Purpose.share:
+        return _fences.passes_soon(fences)
+    with _streams.relaxed():
+        fences[0].synchronise()
+        return fences[0].has_passed()
+
+
+def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torch.UntypedStorage, Fallback]) -> None:
+    """A storage keeps its old memory until its copy is done, so other threads and streams always read right bytes."""
+    ordinal, moves = gpu.properties.ordinal, None
+    streams, copying = {_streams.current(ordinal), *_declared(users)}, _streams.private(ordinal)
+    for _ in range(_COPY_ATTEMPTS):
+        writes = {storage: writes_to(tensors) for storage, tensors in users.items()}
+        if not _has_gone_quiet(ordinal, streams, purpose):
+            refusals.update(dict.fromkeys(users, Fallback.cuda_busy))
+            warn_once(
+                "leaves a CUDA tensor to torch's own sharing, so it needs its sender until it is dropped",
+                "other streams may have had unfinished work on it at its first send. Make such tensors with "
+                "zerolink_mp.empty, or call zerolink_mp.share on them beforehand.",
+            )
+            return
+        moves = _plan(gpu, users, refusals) if moves is None else moves
+        with reading():
+            with addresses.gate:
+                _queue_copies(moves := list(filter(_is_unchanged, moves)), copying)
+            _streams.synchronise([copying])
+            with addresses.gate:
+                moves = [move for move in moves if _is_unchanged(move) and not addresses.may_be_kept(move.storage)]
+                users = {move.storage: move.users for move in moves if writes_to(move.users) != writes[move.storage]}
+                _swap(done := [move for move in moves if move.storage not in users])
+                _old_buffers.extend([move.donor for move in done])
+        if not (moves := [move for move in moves if move.storage in users]):
+            return
+    refusals.update(dict.fromkeys(users, Fallback.cuda_being_written))
+
+
+def move(gpu: Gpu, users: Users, purpose: Purpose) -> dict[torch.UntypedStorage, Fallback]:
+    """Moves storages of one GPU. Returns the reason for each that stays, unless another thread caused that."""
+    refusals: dict[torch.UntypedStorage, Fallback] = {}
+    slabs_before = _allocator.slabs_made
+    if gpu.has_counters and purpose is Purpose.send:
+        _move_in_stream_order(gpu, users, refusals)
+    else:
+        _move_and_wait(gpu, users, purpose, refusals)
+    # Torch's cache keeps the old memory. While the pool need not grow, that is what a stream of new tensors reuses.
+    # A thread that sends for another leaves it: the program may be queueing work that cudaFree would wait for.
+    has_grown = _allocator.slabs_made != slabs_before and _cached_by_torch_bytes >= slabs.SLAB_BYTES // 2
+    if has_grown and purpose is not Purpose.delegated_send and _fences.all_gpus_are_idle():
+        free_old_memory()
+    return refusals
+
+
+def free_old_memory() -> None:
+    """Has torch give back what the moved storages left in its cache. That waits for the whole GPU."""
+    global _cached_by_torch_bytes
+    if _cached_by_torch_bytes:
+        _cached_by_torch_bytes = 0
+        _allocator.empty_torchs_cache()
