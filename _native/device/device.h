@@ -66,7 +66,7 @@ typedef struct zl_segment {
 /* segments.c. A segment is what torch.cuda.MemPool gets from its allocator. Each of ours is a ZL_SLAB_LENT slab. */
 int zl_segments_serve(int ordinal, const zl_source_t *source); /* keeps the pointer; 0 if the ordinal is too high */
 int zl_segment_at(uint64_t address, zl_segment_t *segment);    /* 0 if the address is in none */
-uint64_t zl_segments_bytes(void);          /* of this process, on all GPUs */
+uint64_t zl_segments_bytes(void);                              /* of this process, on all GPUs */
 int zl_segments_take_refusal(int ordinal); /* whether this thread's last request was refused, on that GPU */
 /* cffi: end */
 

@@ -10,7 +10,7 @@ typedef struct export {
     zl_pool_t *pool;
     uint32_t block, slab;
     PyObject *storage; /* on a GPU: a weak reference to the storage that has the block's Lease as an attribute */
-    int64_t sizes[]; /* the shape, then the strides */
+    int64_t sizes[];   /* the shape, then the strides */
 } export_t;
 
 /* The DLPack deleter. It runs on any thread, with or without the GIL, and perhaps after the interpreter has gone. */
@@ -57,7 +57,8 @@ static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned
 static PyObject *anonymous_storage(zl_lease_t *lease, PyObject *heir) {
     export_t *exported;
     zl_view_t bytes = {.item_bytes = 1, .ndim = 1, .shape = {(int64_t)lease->size_bytes}, .strides = {1}};
-    PyObject *tensor = export_block(lease, &bytes, DL_UINT, &exported), *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
+    PyObject *tensor = export_block(lease, &bytes, DL_UINT, &exported),
+             *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
     Py_XDECREF(tensor);
     if (storage && lease->streams &&
         (!(exported->storage = PyWeakref_NewRef(heir ? heir : storage, NULL)) || zl_make_resizable(storage, true)))
@@ -153,7 +154,8 @@ zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
     if (!zl_lease_of(storage, &lease) && !lease) {
         int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
         if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
-        if (lease && (!(donor = anonymous_storage(lease, storage)) || copy_and_swap(storage, lease, donor, old_buffers)))
+        if (lease &&
+            (!(donor = anonymous_storage(lease, storage)) || copy_and_swap(storage, lease, donor, old_buffers)))
             Py_CLEAR(lease);
     }
     stop_moving(storage);

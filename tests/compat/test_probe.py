@@ -40,6 +40,12 @@ zeros, real = ctypes.create_string_buffer(256), torch._C.StorageBase._cdata.__ge
 is_on_trial = lambda: any(frame.function == "resize_fields" for frame in inspect.stack(0))
 torch.UntypedStorage._cdata = property(lambda self: ctypes.addressof(zeros) if is_on_trial() else real(self))
 """
+MOVED_POINTER = """
+import inspect
+real = torch._C.StorageBase.data_ptr
+torch.UntypedStorage.data_ptr = lambda self: real(self) + any(f.function == "field_swap" for f in inspect.stack(0))
+"""
+MISSING_POOL_RELEASE = "torch.version.cuda = '13.0'; vars(torch._C).pop('_cuda_releasePool', 0)"
 ALL, NONE = {"alone", "viewed", "batch"}, set()
 
 # The part, a change that torch itself can live with, a word of the reason, and which of the job's tensors stay pooled.
@@ -52,6 +58,8 @@ CHANGES = [
     ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL - {"viewed"}),
     ("resize fields", "torch.UntypedStorage.resizable = lambda self: False", "a flag and an allocator", ALL),
     ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
+    ("field swap", MOVED_POINTER, "precede its size", ALL),
+    ("pool release", MISSING_POOL_RELEASE, "_cuda_releasePool", ALL),
     ("shared descriptor", HIDDEN_DESCRIPTOR, "_get_shared_fd", ALL),
     ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = None", "_share_filename_cpu_", ALL),
     ("shared allocation", RENAMED_ALLOCATION, "_new_shared", ALL),

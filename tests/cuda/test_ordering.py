@@ -12,9 +12,9 @@ import pytest
 import standins
 from buffers import Stream, new, read, values, wait_for_live_bytes
 from cuda_support import on_standins
-from support import MIB, dumps, finish, give, keep, kept, kill, mp, start, wait_until
+from support import MIB, PATIENCE_S, dumps, finish, give, keep, kept, kill, mp, start, wait_until
 
-from zerolink_mp.cuda import _progress, _reaper, _streams, _transfer, vmm
+from zerolink_mp.cuda import _fences, _progress, _reaper, _streams, _transfer, vmm
 
 OLD, NEW = 1, 2
 
@@ -95,13 +95,25 @@ def test_order_holds_through_a_process_that_only_passes_it_on(asynchronous, star
     assert last.call(read, "seen") == [NEW]
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr(_fences, "_PATIENCE_SECONDS", PATIENCE_S)
+
+
+def release_once_the_feeder_has_asked(side):
+    asked = standins.calls()["cuEventQuery"]
+    wait_until(lambda: standins.calls()["cuEventQuery"] > asked + 10)
+    standins.release(side)
+
+
 @on_standins
-def test_a_feeder_thread_waits_for_the_callers_stream(mode):
+def test_a_feeder_thread_waits_for_the_callers_stream(mode, patient):
     queue, storage, side = multiprocessing.Queue(), new(MIB, OLD), Stream()
     standins.hold(side)
     with side:
         buffers.fill(storage, NEW)
         queue.put(storage)
+    release_once_the_feeder_has_asked(side)
     assert values(queue.get()) == [NEW]
 
 
@@ -121,7 +133,7 @@ def put_and_see_it_held_back(queue, storage, monkeypatch):
 
 
 @pytest.mark.tiers("sim")
-def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode, monkeypatch):
+def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode, patient, monkeypatch):
     queue, storage, other, side = multiprocessing.Queue(), new(MIB, OLD), new(MIB), Stream()
     standins.hold(side)
     with side:
@@ -130,6 +142,7 @@ def test_a_feeder_thread_waits_for_the_callers_stream_after_a_capture(mode, monk
         buffers.fill(other, NEW)
         put_and_see_it_held_back(queue, storage, monkeypatch)
         assert standins.pending(side)
+    release_once_the_feeder_has_asked(side)
     assert values(queue.get(timeout=10)) == [NEW]
 
 
@@ -193,7 +206,7 @@ def what_a_slow_reader_sees(peer, where):
 
 
 @on_standins
-@pytest.mark.parametrize("where", ["received on", "dropped on", "declared"])
+@pytest.mark.parametrize("where", ["received on", "dropped on", "declared", "unknown, as NCCL's"])
 def test_a_block_is_not_reused_under_queued_work(mode, start_peer, where):
     assert what_a_slow_reader_sees(start_peer(), where) == [OLD]
     wait_for_live_bytes(MIB)
@@ -206,15 +219,28 @@ def test_without_the_wait_a_block_is_reused_under_queued_work(mode, start_peer, 
 
 
 @on_standins
-def test_one_slow_stream_holds_back_only_its_own_blocks(pool):
-    slow, quick, side = new(MIB), new(2 * MIB), Stream()
-    side.declare(slow)
+def test_work_that_comes_after_a_drop_does_not_hold_the_block_back(pool):
+    early, late, before, after = new(MIB), new(2 * MIB), Stream(), Stream()
+    with standins.held(before), before:
+        buffers.fill(early, NEW)
+        del early
+        assert mp.stats(0).live_bytes == 3 * MIB
+        standins.hold(after)
+        with after:
+            buffers.fill(late, NEW)
+    wait_for_live_bytes(2 * MIB)
+
+
+@on_standins
+def test_a_block_waits_for_the_streams_of_another_gpu(pool):
+    source, seen, side = new(MIB, OLD), new(MIB, device=1), Stream(1)
     with standins.held(side):
         with side:
-            buffers.fill(slow, NEW)
-        del slow, quick
-        assert mp.stats(0).live_bytes == MIB
-    wait_for_live_bytes(0)
+            buffers.copy(seen, source)
+        del source
+        mp.stats(0)
+        assert values(new(MIB, NEW)) == [NEW]
+    assert values(seen) == [OLD]
 
 
 class Buffer:
@@ -344,6 +370,7 @@ def test_a_synchronous_receiver_waits_on_the_host_for_an_asynchronous_sender(poo
 def test_sending_during_a_capture_raises_and_leaves_it_valid(mode):
     storage, dropped, arriving = new(MIB, OLD), new(MIB), dumps(new(MIB, NEW))
     values(storage)
+    mp.stats(0)
     with Stream().capturing():
         buffers.fill(storage, NEW)
         with pytest.raises(vmm.CudaError, match="Cannot send a CUDA tensor while a CUDA graph is being captured"):

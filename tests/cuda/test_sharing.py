@@ -312,7 +312,7 @@ def from_torch():
 
 @on_standins
 @pytest.mark.parametrize(
-    ("make", "waits_each"), [(born_in_the_pool, 1), pytest.param(from_torch, 3, marks=pytest.mark.tiers("sim"))]
+    ("make", "waits_each"), [(born_in_the_pool, 0), pytest.param(from_torch, 1, marks=pytest.mark.tiers("sim"))]
 )
 def test_steady_state_sets_nothing_up(mode, start_peer, make, waits_each):
     peer, rounds = start_peer(), 200

@@ -1,6 +1,5 @@
 """Real CUDA tensors. Data is made on the host and only copied, since the stand-ins run no kernels."""
 
-import contextlib
 import gc
 import multiprocessing
 import pickle
@@ -11,15 +10,14 @@ import pytest
 import standins
 import torch
 from buffers import wait_for_live_bytes
-from support import CAN_SWAP_STORAGE, MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
+from support import MIB, dumps, echo, finish, give, keep, kept, mp, send_to_self, start, wait_until
 
 from zerolink_mp._compat import storages
 from zerolink_mp._tensors import addresses, layouts
-from zerolink_mp.cuda import _streams, vmm
+from zerolink_mp.cuda import _fences, _streams, vmm
 
 pytestmark = pytest.mark.tiers("sim", "gpu")
 on_sim = pytest.mark.tiers("sim")
-needs_swap = pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="moving a storage with several users needs torch 2.12")
 
 
 def counting(count=24, dtype=torch.float32, device="cuda"):
@@ -50,8 +48,7 @@ def test_a_first_send_moves_the_tensor_and_both_sides_share_it(mode, start_peer)
     assert (mp.stats("cuda").live_bytes, mp.stats().live_bytes, fallbacks()) == (96, 0, {})
 
 
-@needs_swap
-def test_views_follow_their_storage(mode, start_peer):
+def test_views_follow_their_storage(mode, start_peer, any_torch):
     peer, base = start_peer(), counting()
     tail = base[20:]
     peer.call(keep, x=base[18:22])
@@ -94,7 +91,7 @@ def test_each_kind_arrives_as_it_was(mode, start_peer):
     for name, make in KINDS.items():
         tensor = make()
         assert peer.call(describe, tensor) == describe(tensor), name
-        assert mp.is_pooled(tensor) == (name != "empty") or not CAN_SWAP_STORAGE, name
+        assert mp.is_pooled(tensor) == (name != "empty"), name
 
 
 def describe_parts(tensor):
@@ -170,13 +167,13 @@ def test_two_threads_move_a_storage_once(mode):
 
 
 @on_sim
-def test_a_move_takes_in_the_writes_of_every_stream(pool):
+def test_share_takes_in_the_writes_of_every_stream(mode):
     tensor, update, side = counting(), counting().clone(), torch.cuda.Stream()
     tensor.copy_(torch.zeros(24))
     with standins.held(side):
         with torch.cuda.stream(side):
             tensor.copy_(update)
-        assert send_to_self(tensor).tolist() == list(range(24))
+        assert (mp.is_pooled(mp.share(tensor)), tensor.tolist()) == (True, list(range(24)))
 
 
 @on_sim
@@ -223,12 +220,11 @@ def test_a_write_from_another_thread_during_the_move_is_not_lost(pool, monkeypat
     wait_for_live_bytes(96 if writes == 1 else 0)
 
 
-@on_sim
-def test_an_old_driver_moves_nothing_and_still_allocates(pool):
-    standins.fail("cuCtxRecordEvent", 801)
-    with pytest.warns(RuntimeWarning, match="that torch allocated.*cuCtxRecordEvent"):
+def test_an_old_driver_leaves_tensors_to_torch(pool, monkeypatch):
+    monkeypatch.setattr(_fences, "_FIRST_DRIVER", 1 << 30)
+    with pytest.warns(RuntimeWarning, match="torch's own sharing.*CUDA 12.5"):
         assert not mp.is_pooled(mp.share(counting()))
-    assert mp.is_pooled(send_to_self(mp.empty(4, device="cuda")))
+    assert not mp.is_pooled(mp.empty(4, device="cuda"))
 
 
 @on_sim
@@ -302,14 +298,11 @@ def test_a_tensor_whose_copy_would_not_fit_goes_torchs_way(pool, start_peer):
     assert (tensor[-1].item(), mp.stats("cuda").fallback_reasons) == (1, {"cuda_no_room": 1})
 
 
-def test_without_the_swap_only_a_storages_sole_user_moves(mode, start_peer, monkeypatch):
-    monkeypatch.setattr(storages, "pointer_swap", lambda: None)
-    peer, alone, base = start_peer(), counting(), counting()
-    peer.call(keep, alone=alone, view=base[:4])
-    peer.call(overwrite, "alone", 7)
-    peer.call(overwrite, "view", 7)
-    assert (mp.is_pooled(alone), mp.is_pooled(base), fallbacks()) == (True, False, {"unmovable": 1})
-    assert (alone.tolist(), base[:5].tolist()) == ([7] * 24, [7, 7, 7, 7, 4])
+def test_with_no_way_to_swap_tensors_go_torchs_way(pool, monkeypatch):
+    monkeypatch.setattr(storages, "any_swap", lambda: None)
+    with mp.cuda.use_pool():
+        tensor = counting()
+    assert (mp.is_pooled(mp.share(tensor)), fallbacks()) == (False, {"unmovable": 1})
 
 
 def test_torchs_own_reducer_explains_why_it_cannot_send_a_pooled_tensor(pool):
@@ -446,9 +439,6 @@ def test_use_pool_on_a_full_gpu_gives_the_empty_slabs_back(pool, monkeypatch):
     mp.empty(100 * MIB, dtype=torch.uint8, device="cuda")
     wait_for_live_bytes(0)
     with mp.cuda.use_pool():
-        with contextlib.suppress(torch.OutOfMemoryError):
-            torch.empty(60 * MIB, dtype=torch.uint8, device="cuda")
-        wait_until(lambda: standins.used_bytes() < 100 * MIB, 10)
         assert mp.is_pooled(torch.empty(60 * MIB, dtype=torch.uint8, device="cuda"))
 
 
@@ -492,14 +482,54 @@ def test_torch_copies_a_pooled_tensor_to_a_peer(pool):
     assert mp.empty(24, device=1).copy_(mp.share(counting())).tolist() == list(range(24))
 
 
-def test_a_storage_on_a_gpu_is_known_after_empty_cache_and_is_refused_a_resize(mode):
-    left, tensor, right = (mp.share(counting()) for _ in range(3))
+def test_a_storage_on_a_gpu_is_known_after_empty_cache(mode):
+    tensor = mp.share(counting())
     mp.empty_cache()
     assert send_to_self(tensor).untyped_storage() is tensor.untyped_storage()
-    tensor.numpy(force=True)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.resize_(1000)
-    assert left.tolist() == tensor.tolist() == right.tolist() == list(range(24))
+
+
+def made_under_use_pool():
+    with mp.cuda.use_pool():
+        return counting()
+
+
+MAKERS = {
+    "moved": counting,
+    "born in the pool": lambda: mp.empty(24, device="cuda").copy_(counting()),
+    "use_pool": made_under_use_pool,
+}
+
+
+def shrink(name):
+    kept[name].untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("how", MAKERS)
+def test_a_sent_storage_can_be_freed_and_refilled_as_by_fsdp(pool, start_peer, any_torch, how):
+    peer, tensor = start_peer(), MAKERS[how]()
+    peer.call(keep, x=tensor)
+    tensor.untyped_storage().resize_(0)
+    mp.stats()
+    refills = [MAKERS[how]().copy_(torch.zeros(24)) for _ in range(4)]
+    assert peer.call(listed, "x") == list(range(24))
+    del refills
+    peer.call(shrink, "x")
+
+    def slabs_are_gone():
+        mp.empty_cache()
+        return not mp.stats("cuda").resident_bytes
+
+    wait_until(slabs_are_gone)
+    tensor.untyped_storage().resize_(96)
+    peer.call(keep, x=tensor.copy_(torch.ones(24)))
+    assert (peer.call(listed, "x"), mp.is_pooled(tensor), fallbacks()) == ([1] * 24, True, {})
+
+
+def test_a_pooled_tensor_grows_out_of_the_pool_and_spares_its_neighbours(pool):
+    left, tensor, right = (mp.share(counting()) for _ in range(3))
+    tensor.resize_(1000)[24:].copy_(torch.zeros(976))
+    assert left.tolist() == tensor[:24].tolist() == right.tolist() == list(range(24))
+    wait_for_live_bytes(2 * 96)
 
 
 class Receives:

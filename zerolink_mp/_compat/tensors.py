@@ -38,9 +38,9 @@ def version_counter() -> Any:
     return preserve
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How many in-place operations a tensor and its views have had. It needs `version_counter`."""
-    return int(tensor._version)
+def version(tensor: torch.Tensor) -> int | None:
+    """How many in-place operations a tensor and its views have had, if torch counts. It needs `version_counter`."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, *layout: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._base import forks
@@ -157,18 +157,17 @@ def devices(pool: MemoryPool) -> list[int]:
     return [lib.ZL_PINNED, *dict(gpus(pool))]
 
 
-def give_back(pool: MemoryPool, devices: Iterable[int], everything: bool) -> None:
+def give_back(pool: MemoryPool, devices: list[int], everything: bool) -> None:
     """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process.
 
     With `everything`, it then waits for the other processes to unmap those on GPUs, though not for one that is stopped.
     """
     if settle:
         settle()
-    retired = {device for device in devices if trim(pool, device, everything)}
-    if retired and settle:
+    if sum([trim(pool, device, everything) for device in devices]) and settle:
         settle()
-    deadline = time.monotonic() + UNMAP_PATIENCE_SECONDS
-    while everything and retired - {lib.ZL_PINNED} and lib.zl_has_retired_slabs(pool.c) and time.monotonic() < deadline:
+    deadline, waits = time.monotonic() + UNMAP_PATIENCE_SECONDS, everything and set(devices) - {lib.ZL_PINNED}
+    while waits and lib.zl_has_retired_slabs(pool.c) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 

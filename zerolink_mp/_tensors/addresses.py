@@ -35,11 +35,14 @@ def _had_graphs_at_import() -> bool:
     return _imported_late and any(issubclass(type(obj), torch.cuda.CUDAGraph) for obj in gc.get_objects())
 
 
+def all_may_be_kept() -> bool:
+    """A graph may have recorded any address."""
+    return storages.cuda_export() is None or bool(capture_streams) or _had_graphs_at_import()
+
+
 def may_be_kept(storage: torch.UntypedStorage) -> bool:
     """A storage that cannot be resized is not from torch's allocator, so it has another owner."""
-    kept = not storage.resizable() or hasattr(storage, "_zerolink_stays")
-    cannot_tell = storages.cuda_export() is None
-    return kept or cannot_tell or bool(capture_streams) or _had_graphs_at_import()
+    return not storage.resizable() or hasattr(storage, "_zerolink_stays")
 
 
 def _noting_capture(original: Callable[..., Any]) -> Callable[..., Any]:

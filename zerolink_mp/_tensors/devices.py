@@ -70,6 +70,9 @@ class Device:
 
     # Sending and receiving.
 
+    def reduce_if_ordinary(self, owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+        """A short cut for a GPU tensor. None means "take the long way"."""
+
     def order_send(self, lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
         """Sees that a receiver reads after the work that is queued on the block. The result is for `receive`."""
 

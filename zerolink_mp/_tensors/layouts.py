@@ -75,6 +75,8 @@ def components(tensor: torch.Tensor) -> list[torch.Tensor]:
 def byte_span(tensor: torch.Tensor) -> tuple[int, int]:
     """From the first to beyond the last byte of its storage that a strided tensor covers."""
     start = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return (start_bytes := start * tensor.itemsize), start_bytes + tensor.nbytes
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return start * tensor.itemsize, (start + reach + 1 if tensor.numel() else start) * tensor.itemsize
 

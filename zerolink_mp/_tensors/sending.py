@@ -35,7 +35,8 @@ def reduce_tensor(owner: Owner, sent: torch.Tensor) -> Reduced:
     if (plain := devices.host.describe_if_plain(tensor)) is not None:
         return rebuild.plain_tensor, (owner.keep(*plain),)
     # Torch's own reducer takes the rarer kinds. It leaves their host storages to `reduce_storage`.
-    reduced = (tensor.is_leaf and _reduce_leaf(owner, tensor)) or reduce_by_torch(tensor)
+    reduced = tensor.is_cuda and devices.named("cuda").reduce_if_ordinary(owner, tensor)
+    reduced = reduced or (tensor.is_leaf and _reduce_leaf(owner, tensor)) or reduce_by_torch(tensor)
     return with_extras(reduced, tensor, vars(tensor) and _attributes_in_line(owner, sent, vars(tensor)))
 
 

@@ -18,6 +18,8 @@ from ._gpus import Gpu
 
 # A block that another process has just dropped is free only once that process has seen its GPU work on it finish.
 _RELEASE_PATIENCE_SECONDS = 0.1
+# Each slab costs every process an import, but one live block keeps the whole of it.
+_LARGEST_SHARED_SLAB_BYTES = 256 << 20
 
 slabs_made = 0
 
@@ -111,15 +113,19 @@ def _grow_or_defragment(gpu: Gpu, plans: list[tuple[int, int]], first_bytes: int
         time.sleep(0.02)
 
 
-def allocate(gpu: Gpu, nbytes: int, patient: bool = True) -> native.Lease:
+def allocate(gpu: Gpu, nbytes: int, patient: bool = True, following_bytes: int = 0) -> native.Lease:
     """A block that is mapped in this process, so that its lease has an address.
 
     With `patient`, a full GPU makes it wait for the work on dropped blocks, as torch's allocator would. A send must
-    not, and leaves the tensor to torch instead.
+    not, and leaves the tensor to torch instead. `following_bytes` are about to be allocated in no larger blocks.
     """
     lease = native.slab_allocate(gpu.number, nbytes, False)
     if isinstance(lease, int):
-        lease = _grow_or_defragment(gpu, slabs.plans(nbytes, gpu.properties.granularity_bytes), nbytes, patient)
+        plans = slabs.plans(nbytes, gpu.properties.granularity_bytes)
+        if plans[0][1] == lib.ZL_SLAB_SHARED and nbytes + following_bytes > slabs.SLAB_BYTES:
+            size_bytes = gpu.properties.round_up(min(nbytes + following_bytes, _LARGEST_SHARED_SLAB_BYTES))
+            plans.insert(0, (size_bytes, lib.ZL_SLAB_SHARED))
+        lease = _grow_or_defragment(gpu, plans, nbytes, patient)
     if isinstance(lease, int):
         raise _refusal(gpu, nbytes, lease)
     _mappings.locate(lease)

@@ -10,7 +10,7 @@ from .._base.extension import native
 from .._codec import Owner
 from .._memory import collect, home, slabs, statistics
 from .._tensors import devices, layouts, sending
-from . import _allocator, _driver, _gpus, _messages, _moving, _pinning, _placement, _reaper, _segments, _transfer
+from . import _allocator, _driver, _gpus, _moving, _pinning, _placement, _reaper, _segments, _transfer
 
 
 class Gpus(devices.Device):
@@ -24,13 +24,14 @@ class Gpus(devices.Device):
     share = staticmethod(_placement.share)
     move_in = staticmethod(_placement.move_in)
     copy_in = staticmethod(_placement.copy_in)
+    reduce_if_ordinary = staticmethod(_transfer.reduce_if_ordinary)
     order_send = staticmethod(_transfer.order_send)
     checksum = staticmethod(_transfer.checksum)
     receive = staticmethod(_transfer.receive)
     reserve = staticmethod(_allocator.reserve)
 
     def was_moved_for(self, owner: Owner, storage: torch.UntypedStorage) -> bool:
-        return storage in _messages.of(owner).moved
+        return storage in _placement.prepare(owner).moved
 
     def reduce_unpooled(self, storage: torch.UntypedStorage) -> Reduced:
         """Torch's CUDA sharing takes only tensors, so the storage goes as a tensor of bytes.

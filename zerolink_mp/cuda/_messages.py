@@ -13,6 +13,7 @@ import torch
 
 from .._codec import Owner, kinds
 from .._compat import tensors
+from .._memory import home
 from .._memory.fallbacks import Fallback
 from .._tensors import layouts
 from ._streams import Stream
@@ -51,33 +52,20 @@ def _tensors_in(whole: object) -> list[torch.Tensor]:
     return found
 
 
-def writes_to(users: list[torch.Tensor]) -> int:
-    """A number that grows with each in-place operation on these tensors or their views."""
-    return sum([tensors.version(tensor) for tensor in users if not tensor.is_inference()])
-
-
 class Message:
     def __init__(self, owner: Owner) -> None:
         self.is_delegated = owner.is_delegated()
+        self.is_verified = bool(home().settings().verify)
+        self.found: dict[int, tuple[torch.UntypedStorage, int | None]] = {}
+        """By the id of each ordinary CUDA tensor that was found before the first wait: its storage and its version."""
         self.users: Users = {}
-        """The storages that were found before the first wait."""
         self.moved: set[torch.UntypedStorage] = set()
         self.refusals: dict[torch.UntypedStorage, Fallback] = {}
         self.promises: dict[frozenset[Stream], bytes | None] = {}
         """For each set of streams that the receiver already comes after. None if the host has waited for them."""
-        if owner.substitute is None and tensors.version_counter() is not None:
-            for tensor in _tensors_in(owner.whole):
-                if tensor.is_cuda and tensor.is_leaf and layouts.is_dense(tensor) and layouts.has_storage(tensor):
-                    self.users.setdefault(tensor.untyped_storage(), []).append(tensor)
-        self._writes = {storage: writes_to(users) for storage, users in self.users.items()}
-
-    def covers(self, storage: torch.UntypedStorage) -> bool:
-        """Whether the work on a storage was all queued before the first wait. Pickling an object may queue more."""
-        users = self.users.get(storage)
-        return users is not None and (self.is_delegated or writes_to(users) == self._writes[storage])
-
-
-def of(owner: Owner) -> Message:
-    if owner.prepared is None:
-        owner.prepared = Message(owner)
-    return owner.prepared  # type: ignore[no-any-return]
+        if owner.substitute is not None or tensors.version_counter() is None:
+            return
+        for tensor in _tensors_in(owner.whole):
+            if tensor.is_cuda and tensor.is_leaf and layouts.is_dense(tensor) and layouts.has_storage(tensor):
+                self.users.setdefault(storage := tensor.untyped_storage(), []).append(tensor)
+                self.found[id(tensor)] = storage, tensors.version(tensor)

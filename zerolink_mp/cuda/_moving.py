@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +20,13 @@ import torch
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._base.log import warn_once
-from .._compat import storages
+from .._compat import storages, tensors
 from .._memory import slabs
 from .._memory.fallbacks import Fallback
 from .._tensors import addresses
 from . import _allocator, _fences, _reaper, _streams, _torch
 from ._gpus import Gpu
-from ._messages import Users, writes_to
+from ._messages import Users
 from ._streams import Stream
 
 _COPY_ATTEMPTS = 3
@@ -44,7 +46,6 @@ class Purpose(enum.Enum):
 @dataclass(slots=True)
 class _Move:
     storage: torch.UntypedStorage
-    users: list[torch.Tensor]
     source: int
     lease: native.Lease
     donor: torch.UntypedStorage
@@ -68,24 +69,32 @@ def reading() -> Iterator[None]:
 
 def _plan(gpu: Gpu, users: Users, refusals: dict[torch.UntypedStorage, Fallback]) -> list[_Move]:
     """Gives each storage a block. Taking the largest first lets the others fill what is left of each slab."""
-    moves, refused_bytes = [], None
-    for storage in sorted(users, key=torch.UntypedStorage.nbytes, reverse=True):
+    moves, sizes = [], {storage: storage.nbytes() for storage in users}
+    remaining_bytes, smallest_refused = sum(sizes.values()), math.inf
+    for storage, nbytes in sorted(sizes.items(), key=operator.itemgetter(1), reverse=True):
+        remaining_bytes -= nbytes
         try:
-            if (nbytes := storage.nbytes()) == refused_bytes:
+            if nbytes >= smallest_refused:
                 raise PoolExhaustedError
-            lease = _allocator.allocate(gpu, nbytes, patient=False)
+            lease = _allocator.allocate(gpu, nbytes, patient=False, following_bytes=remaining_bytes)
         except PoolExhaustedError:
-            refusals[storage], refused_bytes = Fallback.cuda_no_room, nbytes
+            refusals[storage], smallest_refused = Fallback.cuda_no_room, nbytes
             continue
         source = storage.data_ptr()
         if native.lease_of(storage) is None:  # asked second, so that `source` is not where another thread moved it
-            moves.append(_Move(storage, users[storage], source, lease, native.donor_for(storage, lease)))
+            moves.append(_Move(storage, source, lease, native.donor_for(storage, lease)))
     return moves
 
 
 def _is_unchanged(move: _Move) -> bool:
     """Whether no other thread has moved or resized the storage since it was planned."""
     return move.storage.data_ptr() == move.source and move.storage.nbytes() == move.lease.nbytes
+
+
+def _still_movable(moves: list[_Move]) -> list[_Move]:
+    if addresses.all_may_be_kept():
+        return []
+    return [move for move in moves if _is_unchanged(move) and not addresses.may_be_kept(move.storage)]
 
 
 def _queue_copies(moves: list[_Move], stream: Stream) -> None:
@@ -105,7 +114,7 @@ def _swap(moves: list[_Move]) -> None:
 
 
 def _declared(users: Users) -> set[Stream]:
-    return {stream for storage in users for stream in _torch.declared_streams(storage)}
+    return set().union(*map(_torch.declared_streams, users))
 
 
 def _move_in_stream_order(gpu: Gpu, users: Users, refusals: dict[torch.UntypedStorage, Fallback]) -> None:
@@ -113,7 +122,7 @@ def _move_in_stream_order(gpu: Gpu, users: Users, refusals: dict[torch.UntypedSt
     stream, declared = _streams.current(gpu.properties.ordinal), _declared(users)
     moves = _plan(gpu, users, refusals)
     with addresses.gate:
-        moves = [move for move in moves if _is_unchanged(move) and not addresses.may_be_kept(move.storage)]
+        moves = _still_movable(moves)
         _streams.join(stream, declared)
         _queue_copies(moves, stream)
         for move in moves:
@@ -146,7 +155,7 @@ def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torc
     ordinal, moves = gpu.properties.ordinal, None
     streams, copying = {_streams.current(ordinal), *_declared(users)}, _streams.private(ordinal)
     for _ in range(_COPY_ATTEMPTS):
-        writes = {storage: writes_to(tensors) for storage, tensors in users.items()}
+        versions = [(storage, user, tensors.version(user)) for storage in users for user in users[storage]]
         if not _has_gone_quiet(ordinal, streams, purpose):
             refusals.update(dict.fromkeys(users, Fallback.cuda_busy))
             warn_once(
@@ -161,8 +170,9 @@ def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torc
                 _queue_copies(moves := list(filter(_is_unchanged, moves)), copying)
             _streams.synchronise([copying])
             with addresses.gate:
-                moves = [move for move in moves if _is_unchanged(move) and not addresses.may_be_kept(move.storage)]
-                users = {move.storage: move.users for move in moves if writes_to(move.users) != writes[move.storage]}
+                moves = _still_movable(moves)
+                written = {storage for storage, user, version in versions if tensors.version(user) != version}
+                users = {move.storage: users[move.storage] for move in moves if move.storage in written}
                 _swap(done := [move for move in moves if move.storage not in users])
                 _old_buffers.extend([move.donor for move in done])
         if not (moves := [move for move in moves if move.storage in users]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -71,7 +72,9 @@ def _users_of(items: Iterable[Item]) -> Users:
     return users
 
 
-def _place_on(ordinal: int, users: Users, purpose: Purpose) -> dict[torch.UntypedStorage, Fallback]:
+def _place_on(
+    ordinal: int, users: Users, purpose: Purpose, moved: set[torch.UntypedStorage]
+) -> dict[torch.UntypedStorage, Fallback]:
     if (gpu := _gpus.usable(ordinal)) is None:
         return dict.fromkeys(users, Fallback.cuda_unavailable)
     if storages.any_swap() is None or tensors.version_counter() is None:
@@ -80,25 +83,30 @@ def _place_on(ordinal: int, users: Users, purpose: Purpose) -> dict[torch.Untype
         _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
     refusals, movable = {}, {}
     with addresses.gate:
+        all_stay = addresses.all_may_be_kept()
         for storage in users:
             if native.lease_of(storage) is not None or _segments.window_on(storage, ordinal) is not None:
                 continue
-            if addresses.may_be_kept(storage):
+            if all_stay or addresses.may_be_kept(storage):
                 refusals[storage] = Fallback.cuda_address_kept
             else:
                 movable[storage] = users[storage]
+    moved.update(movable)
     return refusals | _moving.move(gpu, movable, purpose) if movable else refusals
 
 
-def _place(users: Users, purpose: Purpose) -> dict[torch.UntypedStorage, Fallback]:
-    """Gives a block to each storage that has none. Returns the reason for each that is left without."""
-    by_gpu: dict[int, Users] = {}
+def _place(users: Users, purpose: Purpose, moved: set[torch.UntypedStorage]) -> dict[torch.UntypedStorage, Fallback]:
+    """Gives a block to each storage that has none. Returns the reason for each that is left without.
+
+    Those that need a copy are added to `moved`.
+    """
+    by_gpu: defaultdict[int, Users] = defaultdict(dict)
     for storage in users:
         if native.lease_of(storage) is None and storage.nbytes():
-            by_gpu.setdefault(storage.device.index, {})[storage] = users[storage]
+            by_gpu[storage.device.index][storage] = users[storage]
     refusals: dict[torch.UntypedStorage, Fallback] = {}
     for ordinal, there in by_gpu.items():
-        refusals |= _place_on(ordinal, there, purpose)
+        refusals |= _place_on(ordinal, there, purpose, moved)
     return refusals
 
 
@@ -114,15 +122,22 @@ def _outcome(storage: torch.UntypedStorage, refusal: Fallback | None, for_send: 
 
 def share(items: Iterable[Item]) -> None:
     """Unlike a send, this waits for every stream."""
-    refusals = _place(users := _users_of(items), Purpose.share)
+    refusals = _place(users := _users_of(items), Purpose.share, set())
     for storage in users:
         _outcome(storage, refusals.get(storage), for_send=False)
 
 
 def _place_for(message: _messages.Message, users: Users) -> None:
-    unpooled = [storage for storage in users if not contains(storage)]
-    message.refusals |= _place(users, Purpose.delegated_send if message.is_delegated else Purpose.send)
-    message.moved.update(unpooled)
+    message.refusals |= _place(users, Purpose.delegated_send if message.is_delegated else Purpose.send, message.moved)
+
+
+def prepare(owner: Owner) -> _messages.Message:
+    """The first call for a message gives blocks to all the storages that can be found in it."""
+    if owner.prepared is None:
+        with tensors.without_overrides():
+            owner.prepared = message = _messages.Message(owner)
+            _place_for(message, message.users)
+    return owner.prepared  # type: ignore[no-any-return]
 
 
 def contains(storage: torch.UntypedStorage) -> bool:
@@ -131,16 +146,11 @@ def contains(storage: torch.UntypedStorage) -> bool:
 
 
 def move_in(item: Item, owner: Owner | None = None, keep_old_buffer: bool = False) -> native.Lease | None:
-    """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way.
-
-    The first call for a message does so for all the storages that can be found in it.
-    """
+    """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way."""
     storage = item.untyped_storage() if isinstance(item, torch.Tensor) else item
     if owner is None:
-        return _outcome(storage, _place(_users_of([item]), Purpose.send).get(storage), for_send=False)
-    if (message := owner.prepared) is None:
-        message = _messages.of(owner)
-        _place_for(message, _users_of([item]) | message.users)
+        return _outcome(storage, _place(_users_of([item]), Purpose.send, set()).get(storage), for_send=False)
+    message = prepare(owner)
     if (lease := native.lease_of(storage)) is not None:
         return lease
     if storage not in message.refusals:

@@ -78,7 +78,14 @@ def _can_repeat(function: Any, keywords: dict[str, Any]) -> bool:
     name = getattr(function, "__name__", "_")
     module = getattr(function, "__module__", None) or getattr(function, "__objclass__", object).__module__
     in_place = name.endswith("_") and name not in _OPERATORS
-    is_torchs = module in ("torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
+    is_torchs = module in (
+        "torch",
+        "torch._C",
+        "torch._C._nn",
+        "torch._tensor",
+        "torch.functional",
+        "torch.nn.functional",
+    )
     return is_torchs and not (in_place or name == "backward" or keywords.get("inplace") or "out" in keywords)
 
 

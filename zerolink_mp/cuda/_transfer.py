@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from .._base.calls import Call, Reduced
 from .._base.extension import lib, native
 from .._base.log import warn_once
 from .._codec import Owner
+from .._compat import tensors
 from .._memory.fallbacks import Fallback, count_fallback
-from . import _fences, _gpus, _mappings, _messages, _progress, _reaper, _streams, _torch
+from .._tensors import layouts, rebuild
+from . import _fences, _gpus, _mappings, _placement, _progress, _reaper, _streams, _torch
 from ._messages import Message
 from ._streams import Stream
 
@@ -68,20 +71,43 @@ def _order_before_receipt(message: Message, ordinal: int, streams: set[Stream], 
     return None
 
 
-def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
+def order_send(
+    lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool, is_covered: bool = False
+) -> bytes | None:
+    """`is_covered` says that all work on the storage was queued before the message's first wait or promise."""
     # A received storage may be sent on before its first sender's work has run. If that sender then died, our stream's
     # wait would be ended, and our own counter written although the data is incomplete. So in that case the host waits.
     if (pending := _progress.is_pending(storage)) and not wait:
         count_fallback(Fallback.cuda_host_wait)
-    message, ordinal, on_host = _messages.of(owner), lease.ordinal, wait or pending
+    message, ordinal, on_host = _placement.prepare(owner), lease.ordinal, wait or pending
     streams = frozenset((_streams.current(ordinal), *lease.streams))
-    if streams in message.promises and message.covers(storage) and not (on_host and message.promises[streams]):
+    if is_covered and streams in message.promises and not (on_host and message.promises[streams]):
         promise = message.promises[streams]
     else:
         message.promises[streams] = promise = _order_before_receipt(message, ordinal, set(streams), on_host)
         _reaper.try_to_drain(in_background=message.is_delegated)
     _progress.raise_for_losses(storage)
     return promise and _progress.handle_for(owner, promise)
+
+
+def reduce_if_ordinary(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+    """The short way, for a tensor that was found and placed with the rest of its message."""
+    message = _placement.prepare(owner)
+    if message.is_verified or (found := message.found.get(id(tensor))) is None:
+        return None
+    with tensors.without_overrides():
+        if (storage := tensor.untyped_storage()) is not found[0] or (lease := native.lease_of(storage)) is None:
+            return None
+        start, end = layouts.checked_span(tensor)
+        # Pickling an object can write to a tensor. What the caller of a feeder thread writes is later than its send.
+        promise = order_send(lease, storage, owner, False, message.is_delegated or tensors.version(tensor) == found[1])
+        torch.utils.hooks.warn_if_has_hooks(tensor)
+        layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        over = Call(rebuild.storage, owner.keep(lease), "cuda", promise)
+        native.count(lib.ZL_TENSORS_SENT, 1)
+        if storage not in message.moved:
+            native.count(lib.ZL_BYTES_NOT_COPIED, end - start)
+        return rebuild.strided_tensor, (over, layout, type(tensor) is torch.nn.Parameter, tensor.requires_grad)
 
 
 def receive(handle: bytes, promise: bytes | None) -> torch.UntypedStorage:

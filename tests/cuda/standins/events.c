@@ -110,6 +110,7 @@ int cuCtxRecordEvent(void *context, event_t *event) {
     REQUIRE(context == current, NOT_SUPPORTED);
     stream_t **gatherer = &gatherers[current_device()];
     if (!*gatherer) TRY(cuStreamCreate(gatherer, 1));
+    (*gatherer)->only_waits = true;
     for (stream_t *stream = streams; stream < streams + stream_count; stream++) {
         if (stream->device != current_device()) continue;
         if (stream->capture) return capture_invalidate(stream->capture, CAPTURE_UNSUPPORTED);

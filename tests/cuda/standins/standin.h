@@ -152,6 +152,7 @@ typedef struct work {
 /* Invariant: submitted - completed is the length of the queue. */
 struct stream {
     bool open, blocking, held;
+    bool only_waits; /* it gathers the other streams for an event, so no hold applies to it */
     int device;
     uint64_t submitted, completed;
     work_t *first, *last;

@@ -108,7 +108,8 @@ static bool run_ready(stream_t *only, bool despite_holds) {
     do {
         waiting = progressed = false;
         for (stream_t *stream = streams; stream < streams + stream_count; stream++) {
-            if ((only && stream != only) || (!despite_holds && (all_held || stream->held))) continue;
+            if ((only && stream != only) || (!despite_holds && !stream->only_waits && (all_held || stream->held)))
+                continue;
             uint64_t before = stream->completed;
             waiting |= !advance(stream, stream->submitted, false);
             progressed |= stream->completed != before;
