@@ -46,6 +46,12 @@ real = torch._C.StorageBase.data_ptr
 torch.UntypedStorage.data_ptr = lambda self: real(self) + any(f.function == "field_swap" for f in inspect.stack(0))
 """
 MISSING_POOL_RELEASE = "torch.version.cuda = '13.0'; vars(torch._C).pop('_cuda_releasePool', 0)"
+MISSING_STREAM_GETTER = """
+import ctypes
+load = ctypes.CDLL.__init__
+ctypes.CDLL.__init__ = lambda self, name, *rest, **named: load(
+    self, "libc.so.6" if name == "libtorch_cuda.so" else name, *rest, **named)
+"""
 ALL, NONE = {"alone", "viewed", "batch"}, set()
 
 # The part, a change that torch itself can live with, a word of the reason, and which of the job's tensors stay pooled.
@@ -60,6 +66,7 @@ CHANGES = [
     ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
     ("field swap", MOVED_POINTER, "precede its size", ALL),
     ("pool release", MISSING_POOL_RELEASE, "_cuda_releasePool", ALL),
+    ("stream getter", MISSING_STREAM_GETTER, "aoti_torch_get_current_cuda_stream", ALL),
     ("shared descriptor", HIDDEN_DESCRIPTOR, "_get_shared_fd", ALL),
     ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = None", "_share_filename_cpu_", ALL),
     ("shared allocation", RENAMED_ALLOCATION, "_new_shared", ALL),

@@ -7,6 +7,7 @@ the copying that the stand-in does on the GPU's behalf. Each measurement is a pr
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -38,6 +39,7 @@ def numbers_in(model):
 
 
 def measure(way):
+    os.environ.setdefault("CUDA_STANDIN_MEMORY_BYTES", str(2048 * MIB))
     import torch
 
     if way == "torch":
@@ -57,7 +59,9 @@ def measure(way):
     def send(item):
         calls, copying = (standins.calls(), standins.copying_seconds()) if ON_STANDINS else (None, 0)
         started, cpu = time.perf_counter(), time.thread_time()
-        ForkingPickler.dumps(item)
+        # Held, the stand-in copies only when the host waits, and does not empty the CPU's caches between two calls.
+        with standins.held() if ON_STANDINS and way == "sync" else contextlib.nullcontext():
+            ForkingPickler.dumps(item)
         cpu, wall = time.thread_time() - cpu, time.perf_counter() - started
         copying = standins.copying_seconds() - copying if ON_STANDINS else 0
         figures = {"cpu_us_a_tensor": (cpu - copying) / 438e-6, "wall_us_a_tensor": (wall - copying) / 438e-6}

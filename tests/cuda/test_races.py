@@ -98,3 +98,30 @@ def test_a_graph_of_kernels_writes_a_shared_output(mode, start_peer):
         source.fill_(number)
         graph.replay()
         assert peer.call(total, target) == 2000 * number
+
+
+def test_a_block_waits_for_a_stream_that_nobody_declared(mode):
+    side, seen = torch.cuda.Stream(), []
+    for number in range(ROUNDS):
+        tensor = make(number, "born in the pool")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            spin()
+            seen.append(extremes(tensor))
+        del tensor
+    side.synchronize()
+    assert torch.stack(seen).tolist() == EXPECTED
+
+
+def test_a_first_send_loses_no_write_of_a_side_stream(pool):
+    side, queue, seen = torch.cuda.Stream(), mp.Queue(), []
+    for number in range(ROUNDS):
+        tensor = make(-1, "moved")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            spin()
+            tensor.fill_(number)
+        queue.put(tensor)
+        side.synchronize()
+        seen.append(extremes(queue.get()))
+    assert torch.stack(seen).tolist() == EXPECTED

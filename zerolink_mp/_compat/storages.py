@@ -174,3 +174,13 @@ def pool_release() -> Any:
     release = torch._C._cuda_releasePool
     expect(callable(torch.cuda.CUDAPluggableAllocator.allocator), "a pluggable allocator gives what a MemPool takes")
     return lambda ordinal, pool: release(ordinal, pool.id)
+
+
+@part("CUDA tensors go torch's own way")
+def stream_getter() -> int | None:
+    """The address of the C function that gives a deleter its thread's CUDA stream. A call would start CUDA."""
+    try:
+        library = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)
+    except OSError:  # a build without CUDA
+        return None
+    return ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value

@@ -19,6 +19,7 @@ _FIRST_DRIVER = 12050
 _CAPTURE_UNSUPPORTED = 900
 _CHOICES = ("background", "calls")
 _SPIN_SECONDS = 0.0003
+_POLL_SECONDS = 0.002
 
 _PATIENCE_SECONDS = 1.0
 _SHORT_PATIENCE_SECONDS = 0.002
@@ -78,7 +79,7 @@ def _pass_within(fences: list[Mark], seconds: float) -> bool:
             if (waited := time.monotonic() - started) > seconds:
                 return False
             if waited > _SPIN_SECONDS:
-                time.sleep(min(waited / 8, 0.002))
+                time.sleep(min(waited / 8, _POLL_SECONDS))
     return True
 
 
@@ -92,6 +93,25 @@ def passes_soon(fences: list[Mark]) -> bool:
         return True
     _has_run_out_of_patience = True
     return False
+
+
+def wait_for_another_thread(ordinal: int, streams: set[Stream]) -> bool:
+    """Waits for captures to end, and for these streams. False if the GPU's other streams did not then finish soon.
+
+    It is for a thread that sends on behalf of another, which may begin a capture at any moment, and use any stream.
+    """
+    while True:
+        with addresses.gate:
+            if not any(map(_streams.is_capturing, streams | addresses.capture_streams)):
+                fences = place([ordinal]) if allowed_in_background() else []
+                if fences is not None:
+                    marks = [Mark(*stream) for stream in _streams.busy(streams)]
+                    break
+        time.sleep(_POLL_SECONDS)
+    with _streams.relaxed():
+        for mark in marks:
+            mark.synchronise()
+    return passes_soon(fences)
 
 
 def all_gpus_are_idle() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copyreg
 import functools
 import gc
@@ -61,8 +62,9 @@ class Message:
         self.users: Users = {}
         self.moved: set[torch.UntypedStorage] = set()
         self.refusals: dict[torch.UntypedStorage, Fallback] = {}
-        self.promises: dict[frozenset[Stream], bytes | None] = {}
-        """For each set of streams that the receiver already comes after. None if the host has waited for them."""
+        self.orders: dict[int, tuple[set[Stream], bytes | None]] = {}
+        """By ordinal: the streams that the receiver already comes after, and the promise, unless the host waited."""
+        self.without_overrides = tensors.override_switch() or contextlib.nullcontext
         if owner.substitute is not None or tensors.version_counter() is None:
             return
         for tensor in _tensors_in(owner.whole):

@@ -7,11 +7,9 @@ streams finish soon, and otherwise leaves them to torch. Nothing here waits whil
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import math
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +29,6 @@ from ._streams import Stream
 
 _COPY_ATTEMPTS = 3
 
-_readers = 0
-_old_buffers: list[torch.UntypedStorage] = _reaper.outlive_interpreter([])
 _cached_by_torch_bytes = 0
 
 
@@ -50,21 +46,6 @@ class _Move:
     lease: native.Lease
     donor: torch.UntypedStorage
     """Has the block until the swap, and the old memory after it. Dropping it keeps the block for the queued copy."""
-
-
-@contextlib.contextmanager
-def reading() -> Iterator[None]:
-    """Keeps the old memory of the storages that any thread moves meanwhile, since a queued copy may be reading it."""
-    global _readers
-    with addresses.gate:
-        _readers += 1
-    try:
-        yield
-    finally:
-        with addresses.gate:
-            _readers -= 1
-            if not _readers:
-                _old_buffers.clear()
 
 
 def _plan(gpu: Gpu, users: Users, refusals: dict[torch.UntypedStorage, Fallback]) -> list[_Move]:
@@ -101,7 +82,8 @@ def _queue_copies(moves: list[_Move], stream: Stream) -> None:
     _streams.copy_each([(move.lease.address, move.source, move.lease.nbytes) for move in moves], stream)
 
 
-def _swap(moves: list[_Move]) -> None:
+def _swap(moves: list[_Move], stream: Stream) -> None:
+    """The old memory is kept for the work that is queued by now. Any thread may have queued a read of it."""
     global _cached_by_torch_bytes
     swap: Any = storages.any_swap()
     for move in moves:
@@ -109,6 +91,7 @@ def _swap(moves: list[_Move]) -> None:
             move.lease.streams.update(declared)
         native.introduce(move.storage, move.lease)
         swap(move.storage, move.donor)
+    _reaper.keep([move.donor for move in moves], [stream])
     native.count(lib.ZL_BYTES_COPIED, nbytes := sum([move.lease.nbytes for move in moves]))
     _cached_by_torch_bytes += nbytes
 
@@ -127,27 +110,23 @@ def _move_in_stream_order(gpu: Gpu, users: Users, refusals: dict[torch.UntypedSt
         _queue_copies(moves, stream)
         for move in moves:
             move.lease.streams.add(stream)
-        _swap(moves)
-        _reaper.keep(donors := [move.donor for move in moves], [stream])
-        if _readers:
-            _old_buffers.extend(donors)
+        _swap(moves, stream)
         for other in declared:
             _streams.join(other, [stream])
 
 
 def _has_gone_quiet(ordinal: int, streams: set[Stream], purpose: Purpose) -> bool:
     """Whether all the work that is queued on the GPU has run. Only `streams` are waited for without a limit."""
-    if purpose is Purpose.delegated_send and not _fences.allowed_in_background():
-        return False
-    if purpose is not Purpose.share:
-        _streams.finish(streams)
+    if purpose is Purpose.delegated_send:
+        return _fences.wait_for_another_thread(ordinal, streams) and _fences.allowed_in_background()
     if (fences := _fences.place([ordinal], streams)) is None:
         return False
-    if purpose is not Purpose.share:
+    if purpose is Purpose.send:
+        _streams.finish(streams)
         return _fences.passes_soon(fences)
     with _streams.relaxed():
         fences[0].synchronise()
-        return fences[0].has_passed()
+    return True
 
 
 def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torch.UntypedStorage, Fallback]) -> None:
@@ -165,16 +144,14 @@ def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torc
             )
             return
         moves = _plan(gpu, users, refusals) if moves is None else moves
-        with reading():
-            with addresses.gate:
-                _queue_copies(moves := list(filter(_is_unchanged, moves)), copying)
-            _streams.synchronise([copying])
-            with addresses.gate:
-                moves = _still_movable(moves)
-                written = {storage for storage, user, version in versions if tensors.version(user) != version}
-                users = {move.storage: users[move.storage] for move in moves if move.storage in written}
-                _swap(done := [move for move in moves if move.storage not in users])
-                _old_buffers.extend([move.donor for move in done])
+        with addresses.gate:
+            _queue_copies(moves := list(filter(_is_unchanged, moves)), copying)
+        _streams.synchronise([copying])
+        with addresses.gate:
+            moves = _still_movable(moves)
+            written = {storage for storage, user, version in versions if tensors.version(user) != version}
+            users = {move.storage: users[move.storage] for move in moves if move.storage in written}
+            _swap([move for move in moves if move.storage not in users], copying)
         if not (moves := [move for move in moves if move.storage in users]):
             return
     refusals.update(dict.fromkeys(users, Fallback.cuda_being_written))
@@ -191,8 +168,11 @@ def move(gpu: Gpu, users: Users, purpose: Purpose) -> dict[torch.UntypedStorage,
     # Torch's cache keeps the old memory. While the pool need not grow, that is what a stream of new tensors reuses.
     # A thread that sends for another leaves it: the program may be queueing work that cudaFree would wait for.
     has_grown = _allocator.slabs_made != slabs_before and _cached_by_torch_bytes >= slabs.SLAB_BYTES // 2
-    if has_grown and purpose is not Purpose.delegated_send and _fences.all_gpus_are_idle():
-        free_old_memory()
+    if has_grown and purpose is not Purpose.delegated_send:
+        _reaper.try_to_drain()  # one drain puts a fence behind the old buffers, and the next lets them go
+        if _fences.all_gpus_are_idle():
+            _reaper.try_to_drain()
+            free_old_memory()
     return refusals
 
 

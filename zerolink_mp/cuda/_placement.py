@@ -49,13 +49,13 @@ def copy_in(storage: torch.UntypedStorage) -> native.Lease | None:
     lease, stream = native.lease_of(copy), _streams.current(storage.device.index)
     assert lease is not None
     try:
-        with _moving.reading():
+        with addresses.gate:  # or another thread's first send could free the storage's memory before the copy is queued
             source = native.lease_of(storage)
             writers = set(_torch.declared_streams(storage) if source is None else source.streams)
             _streams.refuse_capture("publish a CUDA tensor", writers)
             _streams.join(stream, writers)
             _streams.copy(lease.address, storage.data_ptr(), lease.nbytes, stream)
-            _streams.synchronise([stream])
+        _streams.synchronise([stream])
         _progress.raise_for_losses(storage)
         return lease
     finally:

@@ -204,7 +204,7 @@ def _unmet_waits(storage: torch.UntypedStorage) -> list[_Wait]:
 
 def is_pending(storage: torch.UntypedStorage) -> bool:
     """Whether a received storage still depends on its sender's staying alive."""
-    return bool(_waits and _unmet_waits(storage))
+    return bool(_unmet_waits(storage))
 
 
 def _lost_sender(storage: torch.UntypedStorage) -> int | None:
@@ -212,10 +212,15 @@ def _lost_sender(storage: torch.UntypedStorage) -> int | None:
 
     The counters are read too, because another receiver may end our wait before our own thread flags the storage.
     """
-    for waiting in _unmet_waits(storage) if _waits else ():
+    for waiting in _unmet_waits(storage):
         if waiting.board.counters[waiting.counter] & _ABANDONED:
             return waiting.board.pid
     return getattr(storage, "_zerolink_lost_sender", None)
+
+
+def is_in_doubt(storage: torch.UntypedStorage) -> bool:
+    """Whether a received storage is pending, or was left incomplete."""
+    return _watcher is not None and (is_pending(storage) or _lost_sender(storage) is not None)
 
 
 def raise_for_losses(storage: torch.UntypedStorage | None = None) -> None:

@@ -29,7 +29,7 @@ from ._allocator import empty_torchs_cache
 
 _API_VERSION = 12000
 _LOOP_SECONDS = 1.0
-_OPERATORS = {f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")}
+_OPERATORS = {f"__{name}__" for name in "getitem add radd sub rsub mul rmul truediv rtruediv matmul pow neg".split()}  # noqa: SIM905
 
 # By ordinal. No MemPool is ever destroyed: see `storages.pool_release`.
 _idle_pools: defaultdict[int, list[Any]] = defaultdict(list)

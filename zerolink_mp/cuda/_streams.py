@@ -115,20 +115,20 @@ def synchronise(streams: Iterable[Stream]) -> None:
             call_on(stream, "cuStreamSynchronize")
 
 
-def finish(streams: Iterable[Stream]) -> None:
-    """As `synchronise`, for streams that may well be idle."""
+def busy(streams: Iterable[Stream]) -> list[Stream]:
+    found = []
     with relaxed():
         for ordinal, handle in streams:
             with _driver.context(ordinal):
-                is_idle = _driver.is_done("cuStreamQuery", handle or _LEGACY)
-            if not is_idle:
-                synchronise([(ordinal, handle)])
+                if not _driver.is_done("cuStreamQuery", handle or _LEGACY):
+                    found.append((ordinal, handle))
+    return found
 
 
-def outwait_captures(streams: Iterable[Stream]) -> None:
-    """Waits until neither torch nor one of these streams is capturing. The thread that captures must not call this."""
-    while torch_is_capturing() or any(map(is_capturing, streams)):
-        time.sleep(_CAPTURE_POLL_SECONDS)
+def finish(streams: Iterable[Stream]) -> None:
+    """As `synchronise`, for streams that may well be idle."""
+    if waiting := busy(streams):
+        synchronise(waiting)
 
 
 def active_ordinals() -> list[int]:

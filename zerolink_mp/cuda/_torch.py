@@ -1,8 +1,6 @@
 """All that the slabs and their ordering need from torch's CUDA runtime."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Set
 from typing import Any
 
@@ -47,11 +45,9 @@ def ordinal_of(device: torch.device | str | int) -> int:
 
 def stream_getter() -> int:
     """The address of a C function that does what `current_stream` does, for a thread that may not have the GIL."""
-    try:
-        function = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD).aoti_torch_get_current_cuda_stream
-    except (OSError, AttributeError) as error:
-        raise CudaUnavailableError(f"This build of torch does not tell C its current stream ({error}).") from error
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    if (address := storages.stream_getter()) is None:
+        raise CudaUnavailableError("This build of torch does not tell C its current stream.")
+    return address
 
 
 def declared_streams(storage: torch.UntypedStorage) -> Set[tuple[int, int]]:

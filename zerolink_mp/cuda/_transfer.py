@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 import zlib
 from typing import Any
 
@@ -35,24 +34,6 @@ def checksum(lease: native.Lease, start: int, end: int) -> int:
     return crc
 
 
-def _wait_for_another_thread(ordinal: int, streams: set[Stream]) -> None:
-    """Torch would order this send after the default stream only. The caller's may be any, so all get a limited time."""
-    while True:
-        _streams.outwait_captures(streams)
-        _streams.finish(streams)
-        if not _fences.allowed_in_background():
-            return
-        if (fences := _fences.place([ordinal], streams)) is not None:
-            break
-        time.sleep(0.002)
-    if not _fences.passes_soon(fences):
-        warn_once(
-            "sent a CUDA tensor ahead of the unfinished work of other streams, as torch does",
-            "a standard queue or a process pool cannot know your stream. If that work writes to the tensor, declare "
-            "its stream with zerolink_mp.cuda.record_stream, or use zerolink_mp.Queue.",
-        )
-
-
 def _order_before_receipt(message: Message, ordinal: int, streams: set[Stream], on_host: bool) -> bytes | None:
     """Waits for the work on these streams, or returns a promise that the receiver can wait for (see `_progress`)."""
     gpu, stream = _gpus.usable(ordinal), _streams.current(ordinal)
@@ -64,46 +45,52 @@ def _order_before_receipt(message: Message, ordinal: int, streams: set[Stream], 
             return promise
     if _gpus.mode() == "vmm" and not on_host:
         count_fallback(Fallback.cuda_host_wait)
-    if message.is_delegated:
-        _wait_for_another_thread(ordinal, streams)
-    else:
+    if not message.is_delegated:
         _streams.finish(streams)
+    elif not _fences.wait_for_another_thread(ordinal, streams):
+        warn_once(
+            "sent a CUDA tensor ahead of the unfinished work of other streams, as torch does",
+            "a standard queue or a process pool cannot know your stream. If that work writes to the tensor, declare "
+            "its stream with zerolink_mp.cuda.record_stream, or use zerolink_mp.Queue.",
+        )
     return None
 
 
-def order_send(
-    lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool, is_covered: bool = False
-) -> bytes | None:
-    """`is_covered` says that all work on the storage was queued before the message's first wait or promise."""
+def _order(lease: native.Lease, storage: torch.UntypedStorage, message: Message, wait: bool) -> bytes | None:
     # A received storage may be sent on before its first sender's work has run. If that sender then died, our stream's
     # wait would be ended, and our own counter written although the data is incomplete. So in that case the host waits.
     if (pending := _progress.is_pending(storage)) and not wait:
         count_fallback(Fallback.cuda_host_wait)
-    message, ordinal, on_host = _placement.prepare(owner), lease.ordinal, wait or pending
-    streams = frozenset((_streams.current(ordinal), *lease.streams))
-    if is_covered and streams in message.promises and not (on_host and message.promises[streams]):
-        promise = message.promises[streams]
-    else:
-        message.promises[streams] = promise = _order_before_receipt(message, ordinal, set(streams), on_host)
-        _reaper.try_to_drain(in_background=message.is_delegated)
+    streams = {_streams.current(lease.ordinal), *lease.streams}
+    promise = _order_before_receipt(message, lease.ordinal, streams, on_host=wait or pending)
     _progress.raise_for_losses(storage)
+    _reaper.try_to_drain(in_background=message.is_delegated)
+    message.orders[lease.ordinal] = streams, promise
+    return promise
+
+
+def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
+    promise = _order(lease, storage, _placement.prepare(owner), wait)
     return promise and _progress.handle_for(owner, promise)
 
 
 def reduce_if_ordinary(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
-    """The short way, for a tensor that was found and placed with the rest of its message."""
-    message = _placement.prepare(owner)
+    """The short way, for a tensor that was found and placed with the rest of its message, and shares their wait."""
+    message = owner.prepared or _placement.prepare(owner)
     if message.is_verified or (found := message.found.get(id(tensor))) is None:
         return None
-    with tensors.without_overrides():
+    with message.without_overrides():
         if (storage := tensor.untyped_storage()) is not found[0] or (lease := native.lease_of(storage)) is None:
             return None
         start, end = layouts.checked_span(tensor)
+        streams, promise = message.orders.get(lease.ordinal) or (None, None)
         # Pickling an object can write to a tensor. What the caller of a feeder thread writes is later than its send.
-        promise = order_send(lease, storage, owner, False, message.is_delegated or tensors.version(tensor) == found[1])
+        is_as_found = message.is_delegated or tensors.version(tensor) == found[1]
+        if streams is None or not (is_as_found and lease.streams <= streams) or _progress.is_in_doubt(storage):
+            promise = _order(lease, storage, message, wait=False)
         torch.utils.hooks.warn_if_has_hooks(tensor)
         layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        over = Call(rebuild.storage, owner.keep(lease), "cuda", promise)
+        over = Call(rebuild.storage, owner.keep(lease), "cuda", promise and _progress.handle_for(owner, promise))
         native.count(lib.ZL_TENSORS_SENT, 1)
         if storage not in message.moved:
             native.count(lib.ZL_BYTES_NOT_COPIED, end - start)
