@@ -86,12 +86,12 @@ def _swap(moves: list[_Move], stream: Stream) -> None:
     """The old memory is kept for the work that is queued by now. Any thread may have queued a read of it."""
     global _cached_by_torch_bytes
     swap: Any = storages.any_swap()
+    _reaper.keep([move.donor for move in moves], [stream])
     for move in moves:
         if declared := _torch.declared_streams(move.storage):
             move.lease.streams.update(declared)
         native.introduce(move.storage, move.lease)
         swap(move.storage, move.donor)
-    _reaper.keep([move.donor for move in moves], [stream])
     native.count(lib.ZL_BYTES_COPIED, nbytes := sum([move.lease.nbytes for move in moves]))
     _cached_by_torch_bytes += nbytes
 

@@ -97,7 +97,7 @@ class _Routing(TorchFunctionMode):
     """
 
     def __init__(self, gpu: _gpus.Gpu) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._gpu, self._ordinal, self._exit = gpu, gpu.properties.ordinal, contextlib.ExitStack()
 
     def enter_pool(self) -> None:
