@@ -8,6 +8,7 @@ the copying that the stand-in does on the GPU's behalf. Each measurement is a pr
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import statistics
@@ -56,7 +57,15 @@ def measure(way):
         free, total = torch.cuda.mem_get_info()
         return total - free
 
+    def timed_empty_cache(original=torch.cuda.empty_cache):
+        started = time.thread_time()
+        original()
+        emptying.append(time.thread_time() - started)
+
+    emptying, torch.cuda.empty_cache = [], timed_empty_cache
+
     def send(item):
+        gc.collect()  # or a full collection could fall into one way's time and not into another's
         calls, copying = (standins.calls(), standins.copying_seconds()) if ON_STANDINS else (None, 0)
         started, cpu = time.perf_counter(), time.thread_time()
         # Held, the stand-in copies only when the host waits, and does not empty the CPU's caches between two calls.
@@ -82,6 +91,7 @@ def measure(way):
     time.sleep(0.1)
     figures["used_over_model"] = (used_bytes() - before) / model_bytes
     figures |= {f"again_{name}": value for name, value in send(model).items() if name != "cuda_frees"}
+    figures["of_cpu_us_in_empty_cache"] = sum(emptying) / 438e-6
     figures["model_mib"], figures["fallbacks"] = model_bytes / MIB, 0 if way == "torch" else mp.stats().fallbacks
     if numbers_in(model) != list(range(438)):
         sys.exit("the model has changed")
