@@ -14,7 +14,7 @@ from buffers import Stream, new, values, wait_for_live_bytes
 from cuda_support import on_standins
 from support import MIB, PATIENCE_S, dumps, keep, kept, mp, wait_until
 
-from zerolink_mp.cuda import _driver, _reaper, _streams
+from zerolink_mp.cuda import _driver, _fences, _reaper, _streams
 
 on_sim = pytest.mark.tiers("sim")
 pytestmark = pytest.mark.filterwarnings("ignore:zerolink_mp (leaves a|sent a) CUDA tensor")
@@ -73,8 +73,6 @@ def test_a_receive_into_a_tensor_that_is_sent_meanwhile_is_not_lost(pool, start_
 
 @on_sim
 def test_a_first_send_takes_in_the_writes_of_a_stream_that_finishes_soon(pool, monkeypatch):
-    from zerolink_mp.cuda import _fences
-
     def release_and_wait(fences):
         assert not fences[0].has_passed()
         standins.release(side)
@@ -194,3 +192,19 @@ def test_a_bad_setting_names_the_good_ones(pool, monkeypatch):
     monkeypatch.setenv("ZEROLINK_CUDA_RELEASE", "never")
     with pytest.raises(ValueError, match="ZEROLINK_CUDA_RELEASE must be one of background, calls, not 'never'"):
         new(MIB)
+
+
+@on_sim
+def test_a_read_that_another_thread_queues_during_a_move_still_finds_the_old_memory(pool, monkeypatch):
+    def wait_and_queue_a_read(streams):
+        synchronise(streams)
+        with side:
+            seen.copy_(tensor)
+
+    mp.share(ones())
+    tensor, seen, side, synchronise = ones(), torch.zeros(4).cuda(), Stream(), _streams.synchronise
+    monkeypatch.setattr(_streams, "synchronise", wait_and_queue_a_read)
+    with standins.held(side):
+        dumps(tensor)
+        refills = [torch.zeros(4).cuda() for _ in range(4)]
+    assert (seen.tolist(), refills[0].tolist(), mp.is_pooled(tensor)) == ([1] * 4, [0] * 4, True)
