@@ -42,14 +42,13 @@ torch.UntypedStorage._cdata = property(lambda self: ctypes.addressof(zeros) if i
 """
 MOVED_POINTER = """
 import inspect
-real = torch._C.StorageBase.data_ptr
-torch.UntypedStorage.data_ptr = lambda self: real(self) + any(f.function == "field_swap" for f in inspect.stack(0))
+ptr = torch._C.StorageBase.data_ptr
+torch.UntypedStorage.data_ptr = lambda self: ptr(self) + any(f.function == "field_swap" for f in inspect.stack(0))
 """
 MISSING_POOL_RELEASE = "torch.version.cuda = '13.0'; vars(torch._C).pop('_cuda_releasePool', 0)"
 MISSING_STREAM_GETTER = """
 import ctypes
-load = ctypes.CDLL.__init__
-ctypes.CDLL.__init__ = lambda self, name, *rest, **named: load(
+ctypes.CDLL.__init__ = lambda self, name, *rest, load=ctypes.CDLL.__init__, **named: load(
     self, "libc.so.6" if name == "libtorch_cuda.so" else name, *rest, **named)
 """
 ALL, NONE = {"alone", "viewed", "batch"}, set()
@@ -67,6 +66,7 @@ CHANGES = [
     ("field swap", MOVED_POINTER, "precede its size", ALL),
     ("pool release", MISSING_POOL_RELEASE, "_cuda_releasePool", ALL),
     ("stream getter", MISSING_STREAM_GETTER, "aoti_torch_get_current_cuda_stream", ALL),
+    ("cuda allocator", MISSING_STREAM_GETTER.replace("libtorch_", "libc10_"), "CUDACachingAllocator", ALL),
     ("shared descriptor", HIDDEN_DESCRIPTOR, "_get_shared_fd", ALL),
     ("moves to shared memory", "torch.UntypedStorage._share_filename_cpu_ = None", "_share_filename_cpu_", ALL),
     ("shared allocation", RENAMED_ALLOCATION, "_new_shared", ALL),

@@ -91,9 +91,14 @@ def resize_fields() -> tuple[int, int, int]:
     return flag_offset, 8 * allocator_word, allocator
 
 
-def allocator_of(storage: torch.UntypedStorage) -> int:
-    """Its address, or 0 if that cannot be known."""
-    return 0 if (fields := resize_fields()) is None else ctypes.c_uint64.from_address(storage._cdata + fields[1]).value
+@part("a pooled CUDA storage cannot be resized")
+def cuda_allocator() -> ctypes.c_uint64 | None:
+    """The variable that points at torch's CUDA allocator. Asking a storage for it would make a context."""
+    try:
+        library = ctypes.CDLL("libc10_cuda.so", os.RTLD_NOLOAD)
+    except OSError:  # a build without CUDA
+        return None
+    return ctypes.c_uint64.in_dll(library, "_ZN3c104cuda20CUDACachingAllocator9allocatorE")
 
 
 @part("on torch 2.11, CUDA tensors from torch's allocator go torch's own way")

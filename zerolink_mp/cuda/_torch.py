@@ -34,7 +34,8 @@ def initialise() -> None:
 @functools.cache
 def _allow_resizing() -> None:
     """A storage over a block gets torch's allocator, so that a resize takes it out of the pool."""
-    native.bind_gpu_allocator(storages.allocator_of(torch.UntypedStorage(0, device="cuda")))
+    if storages.resize_fields() is not None and (allocator := storages.cuda_allocator()) is not None:
+        native.bind_gpu_allocator(allocator.value)
 
 
 def ordinal_of(device: torch.device | str | int) -> int:
