@@ -87,6 +87,10 @@ def trim_heap() -> None:
     """Forgets the storages whose blocks this process has let go, and has malloc give its free pages back."""
 
 def bind_resizing(flag_offset: int, allocator_offset: int, allocator: int, /) -> None: ...
+def bind_gpu_allocator(allocator: int, /) -> None:
+    """Makes the GPU storages over blocks resizable from now on. Call `bind_resizing` first."""
+
+def exchange_bytes(first_address: int, second_address: int, count: int, /) -> None: ...
 def make_resizable(storage: torch.UntypedStorage, /) -> None:
     """Lets torch resize a host storage into private memory. It does nothing before `bind_resizing`."""
 
@@ -94,7 +98,10 @@ def move(storage: torch.UntypedStorage, old_buffers: list[torch.UntypedStorage] 
     """The storage's former memory is appended to `old_buffers`, or else freed."""
 
 def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
-    """A storage over the block. Once it has swapped pointers with `storage`, that is the block's storage."""
+    """A storage over the block, with which `storage` is to swap pointers after `introduce`."""
+
+def introduce(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
+    """Makes `storage` the block's storage from the moment that it points there."""
 
 def copy_of(storage: torch.UntypedStorage, /) -> Lease: ...
 def describe(tensor: torch.Tensor, /) -> tuple[Lease, bytes] | None:
@@ -115,5 +122,5 @@ def locate(lease: Lease, slab_address: int, ordinal: int, /) -> None:
 def defer_releases(bell: int, stream_getter: int, dlpack_device_type: int, /) -> None:
     """From now on a dropped storage over a slab keeps its block until `take_dropped`; with no getter, for good."""
 
-def take_dropped(into: list[tuple[Lease, set[tuple[int, int]] | None, int, int]], /) -> None:
-    """Appends each one's lease, its known streams (None if pinned), its GPU and the stream that it was dropped on."""
+def take_dropped(into: list[tuple[Lease, Callable[[], torch.UntypedStorage | None] | None, int, int]], /) -> None:
+    """Appends each one's lease, a weak reference to its storage (None if pinned), its GPU and the dropping stream."""

@@ -153,12 +153,12 @@ PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage);
 /* device.c */
 extern int zl_dlpack_gpu;
 int zl_install_devices(PyObject *module);
-/* Unless it returns false, takes over a lease on the block, a use of the pool and a reference to `streams`. */
-bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *streams, int ordinal);
+/* Unless it returns false, takes over a lease on the block, a use of the pool and a reference to `storage`. */
+bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int ordinal);
 
 /* resizing.c */
 int zl_install_resizing(PyObject *module);
-int zl_make_resizable(PyObject *storage); /* for a host storage; does nothing if the probe has not found out how */
+int zl_make_resizable(PyObject *storage, bool on_gpu); /* does nothing if the probe has not found out how */
 
 /* storage.c */
 extern const dl_exchange_t *zl_exchange;

@@ -142,10 +142,6 @@ static void free_slot(zl_pool_t *pool, zl_heap_t *heap, const zl_block_t *block)
 
 static void free_run(zl_pool_t *pool, zl_heap_t *heap, uint32_t run) {
     ZL_ASSERT(pool->pages[run].tag == ZL_RUN_USED && run != heap->kept_run);
-    if (!pool->resident) { /* a slab's heap keeps no run */
-        zl_buddy_give(pool, heap, run, pool->pages[run].pages);
-        return;
-    }
     merge_kept_run(pool, heap);
     ZL_SET(pool, heap->kept_run, run);
     ZL_SUB(pool, heap->used_pages, pool->pages[run].pages);

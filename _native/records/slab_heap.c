@@ -22,19 +22,44 @@ void zl_slab_heap_init(zl_pool_t *pool, zl_slab_t *slab) {
     zl_heap_init(&inner, &slab->heap);
 }
 
+/* A large block takes the first free pages that are enough, across as many runs as it needs. A run of its own would
+ * have to be a power of two long, and a model's weights would then leave a third of each slab empty. */
+static bool take_pages(zl_pool_t *inner, zl_slab_t *slab, uint64_t size_bytes, zl_block_t *place) {
+    uint32_t pages = (uint32_t)((place->size_bytes - 1) / ZL_PAGE_BYTES + 1), first = 0, end = 0;
+    if (slab->heap.used_pages + pages > inner->end_page + 1) return false;
+    while (end < first + pages && end < inner->space_pages)
+        if (!zl_is_free_until(inner, end, &end)) first = end;
+    place->run = first;
+    place->offset = (uint64_t)first * ZL_PAGE_BYTES << slab->shift;
+    if (end < first + pages || place->offset + size_bytes > slab->size_bytes) return false;
+    for (uint32_t run = first; run < first + pages; run += slab->pages[run].pages) {
+        uint32_t length = 1u << (slab->pages[run].tag & ZL_RUN_DETAIL), wanted = first + pages - run;
+        zl_buddy_take(inner, &slab->heap, run, length < wanted ? length : wanted);
+    }
+    return true;
+}
+
+static void give_pages(zl_pool_t *inner, zl_slab_t *slab, const zl_block_t *place) {
+    uint32_t end = place->run + (uint32_t)((place->size_bytes - 1) / ZL_PAGE_BYTES + 1);
+    for (uint32_t run = place->run, length; run < end; run += length)
+        zl_buddy_give(inner, &slab->heap, run, length = slab->pages[run].pages);
+}
+
 bool zl_slab_find_place(zl_pool_t *pool, zl_slab_t *slab, uint64_t size_bytes, zl_block_t *place) {
     zl_pool_t inner = as_pool(pool, slab);
     *place = (zl_block_t){.size_bytes = units(slab, size_bytes)};
-    bool small = place->size_bytes <= ZL_SMALL_BYTES;
+    if (place->size_bytes > ZL_SMALL_BYTES) {
+        if (!slab->blocks && slab->heap.used_pages) zl_heap_free_empty_spans(&inner, &slab->heap);
+        return take_pages(&inner, slab, size_bytes, place);
+    }
     uint32_t new_pages = 0;
-    if (!slab->blocks && slab->heap.used_pages && !small) zl_heap_free_empty_spans(&inner, &slab->heap);
     if (zl_heap_alloc(&inner, &slab->heap, place, &new_pages)) return false;
     /* The heap is mostly larger than the slab, so when the slab is full the heap offers a place beyond its end. */
     place->offset <<= slab->shift;
     if (place->offset + size_bytes > slab->size_bytes) return false;
     /* Refuse a new span that crosses the end. It would never fill, so the heap would go on offering its slots beyond
      * the end when there is room elsewhere. A span at page 0 is allowed, since such a slab has no other room. */
-    return !(small && new_pages && place->run && place->run + new_pages > inner.end_page);
+    return !(new_pages && place->run && place->run + new_pages > inner.end_page);
 }
 
 /* A window, whose run is ZL_NO_PAGE, adds no live bytes: they belong to a block that spans its slab. Pinned blocks are
@@ -56,5 +81,8 @@ void zl_slab_free(zl_pool_t *pool, const zl_block_t *block) {
     zl_block_t place = {.offset = (block->offset - zl_slab_base(pool, block->slab)) >> slab->shift,
                         .size_bytes = units(slab, block->size_bytes),
                         .run = block->run};
-    zl_heap_free(&inner, &slab->heap, &place);
+    if (place.size_bytes > ZL_SMALL_BYTES)
+        give_pages(&inner, slab, &place);
+    else
+        zl_heap_free(&inner, &slab->heap, &place);
 }

@@ -146,11 +146,9 @@ def test_memory_that_cannot_be_pinned_is_still_shared(after):
 @on_standins
 def test_a_driver_too_old_to_pin_still_releases_everything():
     standins.fail("cuCtxRecordEvent", 801, times=None)
-    new(KIB)
     with pytest.warns(RuntimeWarning, match="cannot pin shared memory.*cuCtxRecordEvent"):
         assert not is_pinned(pinned(KIB, 1))
     wait_for_live_bytes(0)
-    buffers.wait_for_live_bytes(0)
 
 
 def churn(seed, ready):

@@ -11,16 +11,14 @@ PROLOGUE = """
     places = [(torch.Tensor, name) for name in ("share_memory_", "resize_", "resize_as_", "numpy", "__dlpack__")]
     names = "is_shared", "share_memory_", "_new_shared", "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_"
     places += [(torch.UntypedStorage, name) for name in names]
-    places += [(torch.cuda.CUDAGraph, "capture_begin"), (torch.Tensor, "record_stream")]
+    places += [(torch.cuda.CUDAGraph, "capture_begin")]
     originals = [getattr(*place) for place in places]
     overridable = torch.overrides.get_testing_overrides()
 
     torch.backends.cuda.is_built = lambda: True  # so that a CPU build gets those patches too
     vars(torch._C).setdefault("_cuda_getCurrentRawStream", None)
     import zerolink_mp as mp
-    from zerolink_mp.cuda import _torch
 
-    _torch.forward_record_stream()
     ours = [getattr(*place) for place in places]
     assert not any(mine is theirs for mine, theirs in zip(ours, originals))
 """

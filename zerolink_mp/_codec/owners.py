@@ -21,6 +21,10 @@ class Owner:
     """If set, a kind sends what this returns in place of each of its objects."""
     postponed: list[tuple[object, str, object]] | None = None
     """Objects, each with the name and value of an attribute, for `attributes`. None if the pickler cannot add them."""
+    whole: object = None
+    """The object that is being sent, if the pickler says. A kind may prepare all its objects in that at once."""
+    prepared: Any = None
+    """What a kind remembers of that preparation."""
     may_pool = True
     """Whether memory may be moved into the pool for this message."""
 

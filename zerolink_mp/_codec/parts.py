@@ -115,7 +115,7 @@ class _Pickler(pickle.Pickler):
 def encode_in_parts(obj: object, owner: Owner) -> list[Any]:
     """The pickle as buffers that are yet to be joined. After a failure the owner keeps nothing."""
     file = _Parts()
-    file.owner, file.parts, file.borrowed = owner, [], []
+    file.owner, file.parts, file.borrowed, owner.whole = owner, [], [], obj
     pickler = _Pickler(file, _PROTOCOL)
     pickler.dispatch_table = file
     try:

@@ -66,7 +66,7 @@ def _dumps(cls: Any, obj: object, protocol: int | None = None, _owner: Owner | N
             if owner is None:
                 owner = _owner_of_thread(obj)
             if owner.postponed is None:
-                owner.postponed = []
+                owner.postponed, owner.whole = [], obj
             return sender(owner, item)
 
         # The table that __init__ would make. Starting from a copy of the larger one saves more than our own work costs.
@@ -94,7 +94,7 @@ def _dumps(cls: Any, obj: object, protocol: int | None = None, _owner: Owner | N
 def _dump_altered(pickler: Any, obj: object, owner: Owner, file: io.BytesIO) -> None:
     """For a subclass, and while a library or the profiler has wrapped a method. Their code must run."""
     kinds.bind(pickler.dispatch_table, owner)
-    owner.postponed, pickler._zerolink_has_owner = [], True
+    owner.postponed, owner.whole, pickler._zerolink_has_owner = [], obj, True
     pickler.dump(obj)
     if owner.postponed:
         attributes.append(pickler, owner, file)
@@ -128,7 +128,7 @@ def _dump(pickler: Any, obj: object) -> None:
     if (popen := context.get_spawning_popen()) is not None:
         # The file is out of our reach, so the place for attributes is made before it is known to be needed.
         owner = StartingProcess(popen)
-        owner.postponed = []
+        owner.postponed, owner.whole = [], obj
         obj = Call(operator.getitem, (obj, attributes.Trailer(pickler, owner)), 0)
     else:
         owner = _owner_of_thread(obj) if _thread.is_in_dumps else Stranger()

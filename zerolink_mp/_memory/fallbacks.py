@@ -32,6 +32,7 @@ class Fallback(enum.Enum):
     ray_carried = "tensors came through Ray's object store, because their sender's pool was out of reach"
     ray_copied = "a storage that could not be moved was copied into the pool for Ray"
     bare_dump = "a storage went torch's own way, because a program pickled it with ForkingPickler(file).dump()"
+    cuda_busy = "a CUDA storage went torch's own way, because other streams had unfinished work that might write to it"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

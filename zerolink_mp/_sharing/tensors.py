@@ -54,6 +54,7 @@ def share(obj: T) -> T:
             f"{type(obj).__name__}. For a NumPy array, share torch.from_numpy(array) and use that tensor's numpy()."
         )
     pending: list[object] = [obj]
+    on_gpus: list[torch.Tensor | torch.UntypedStorage] = []
     seen = {}  # keeps the objects too, so that no id comes twice
     while pending:
         if id(item := pending.pop()) in seen:
@@ -64,12 +65,14 @@ def share(obj: T) -> T:
                 if component.is_cpu and component.untyped_storage().nbytes():
                     component.share_memory_()
                 elif component.is_cuda and not component.is_quantized and component.untyped_storage().nbytes():
-                    devices.of(component).move_in(component)
+                    on_gpus.append(component)
         elif isinstance(item, torch.UntypedStorage):
             if item.share_memory_().is_cuda and item.nbytes():
-                devices.of(item).move_in(item)
+                on_gpus.append(item)
         else:
             pending.extend(_contents(item) or ())
+    if on_gpus:
+        devices.named("cuda").share(on_gpus)
     return obj
 
 

@@ -13,7 +13,6 @@ from . import _driver, _reaper, _torch, _trials, vmm
 
 _MODES = ("vmm", "sync", "torch")
 _NO_COUNTERS = "waits on the host for CUDA tensors, as with ZEROLINK_CUDA=sync"
-_NO_MOVES = "leaves the CUDA tensors that torch allocated to torch's own sharing"
 
 
 class Gpu(NamedTuple):
@@ -55,12 +54,6 @@ def _try(ordinal: int, pool_address: int) -> Gpu | None:
         return None
     properties, number = vmm.device(ordinal), number_of(ordinal)
     return Gpu(properties, number, mode() == "vmm" and _trials.passes(_trials.counters, ordinal, _NO_COUNTERS))
-
-
-@functools.cache
-def can_adopt(ordinal: int) -> bool:
-    """Whether torch's storages can be moved into slabs. Call it under `addresses.gate`, and not during a capture."""
-    return _trials.passes(_trials.marking_every_stream, ordinal, _NO_MOVES)
 
 
 def usable(ordinal: int) -> Gpu | None:
