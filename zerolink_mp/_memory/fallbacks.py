@@ -34,6 +34,7 @@ class Fallback(enum.Enum):
     bare_dump = "a storage went torch's own way, because a program pickled it with ForkingPickler(file).dump()"
     item_not_pooled = "a large item went around the pool, which had no room for it or is not its pipe's reader's"
     standard_primitive = "a lock, an event or a shared value is a standard one, because the pool could not take it"
+    cuda_busy = "a CUDA storage went torch's own way, because other streams had unfinished work that might write to it"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._base import forks
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 SLAB_BYTES = 64 << 20
 HUGE_PAGE_BYTES = 2 << 20
+UNMAP_PATIENCE_SECONDS = 2.0
+"""A retired slab's memory is free only once every process has unmapped it, which each does a few times a second."""
 _KEY_PREFIX = "slab/"
 
 _lockers: dict[tuple[int, int], Locker] = {}
@@ -154,12 +157,18 @@ def devices(pool: MemoryPool) -> list[int]:
     return [lib.ZL_PINNED, *dict(gpus(pool))]
 
 
-def give_back(pool: MemoryPool, devices: Iterable[int], everything: bool) -> None:
-    """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process."""
+def give_back(pool: MemoryPool, devices: list[int], everything: bool) -> None:
+    """Releases the blocks whose GPU work is done, trims each device, and unmaps the retired slabs in this process.
+
+    With `everything`, it then waits for the other processes to unmap those on GPUs, though not for one that is stopped.
+    """
     if settle:
         settle()
     if sum([trim(pool, device, everything) for device in devices]) and settle:
         settle()
+    deadline, waits = time.monotonic() + UNMAP_PATIENCE_SECONDS, everything and set(devices) - {lib.ZL_PINNED}
+    while waits and lib.zl_has_retired_slabs(pool.c) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 forks.in_child(_lockers.clear)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.multiprocessing import reductions as torch_reductions
@@ -53,6 +53,15 @@ class Device:
         memory in the attribute ``_zerolink_old_buffer``.
         """
 
+    def share(self, items: Iterable[torch.Tensor | torch.UntypedStorage]) -> None:
+        """`move_in` for many items, at the user's request."""
+        for item in items:
+            self.move_in(item)
+
+    def was_moved_for(self, owner: Owner, storage: torch.UntypedStorage) -> bool:
+        """Whether `move_in` moved this storage along with an earlier one of the owner's message."""
+        return False
+
     def copy_in(self, storage: torch.UntypedStorage) -> native.Lease | None:
         """A new block with a finished copy of the storage, or None."""
 
@@ -60,6 +69,9 @@ class Device:
         """Makes a block of a slab usable in this process."""
 
     # Sending and receiving.
+
+    def reduce_if_ordinary(self, owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+        """A short cut for a GPU tensor. None means "take the long way"."""
 
     def order_send(self, lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
         """Sees that a receiver reads after the work that is queued on the block. The result is for `receive`."""

@@ -35,7 +35,8 @@ def reduce_tensor(owner: Owner, sent: torch.Tensor) -> Reduced:
     if (plain := devices.host.describe_if_plain(tensor)) is not None:
         return rebuild.plain_tensor, (owner.keep(*plain),)
     # Torch's own reducer takes the rarer kinds. It leaves their host storages to `reduce_storage`.
-    reduced = (tensor.is_leaf and _reduce_leaf(owner, tensor)) or reduce_by_torch(tensor)
+    reduced = tensor.is_cuda and devices.named("cuda").reduce_if_ordinary(owner, tensor)
+    reduced = reduced or (tensor.is_leaf and _reduce_leaf(owner, tensor)) or reduce_by_torch(tensor)
     return with_extras(reduced, tensor, vars(tensor) and _attributes_in_line(owner, sent, vars(tensor)))
 
 
@@ -117,7 +118,8 @@ def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span
     promise = device.order_send(lease, _storage_of(item), owner, wait=verify)
     handle = owner.keep(lease, rebuild.seal(device, lease, *span) if verify else b"")
     native.count(lib.ZL_TENSORS_SENT, 1)
-    native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0] if was_pooled else 0)
+    if was_pooled and not device.was_moved_for(owner, _storage_of(item)):
+        native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0])
     return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
 

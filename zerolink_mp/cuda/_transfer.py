@@ -8,10 +8,16 @@ from typing import Any
 
 import torch
 
+from .._base.calls import Call, Reduced
 from .._base.extension import lib, native
+from .._base.log import warn_once
 from .._codec import Owner
+from .._compat import tensors
 from .._memory.fallbacks import Fallback, count_fallback
-from . import _gpus, _mappings, _progress, _reaper, _streams, _torch
+from .._tensors import layouts, rebuild
+from . import _fences, _gpus, _mappings, _placement, _progress, _reaper, _streams, _torch
+from ._messages import Message
+from ._streams import Stream
 
 _CHECKSUM_CHUNK_BYTES = 16 << 20
 
@@ -28,35 +34,67 @@ def checksum(lease: native.Lease, start: int, end: int) -> int:
     return crc
 
 
-def _order_before_receipt(owner: Owner, lease: native.Lease, on_host: bool) -> bytes | None:
-    """Waits for the GPU work on the block, or returns a promise that the receiver can wait for (see `_progress`)."""
-    gpu, stream = _gpus.usable(lease.ordinal), _streams.current(lease.ordinal)
-    streams = {stream, *_streams.named(lease.streams)}
-    if not (delegated := owner.is_delegated()):
+def _order_before_receipt(message: Message, ordinal: int, streams: set[Stream], on_host: bool) -> bytes | None:
+    """Waits for the work on these streams, or returns a promise that the receiver can wait for (see `_progress`)."""
+    gpu, stream = _gpus.usable(ordinal), _streams.current(ordinal)
+    if not message.is_delegated:
         _streams.refuse_capture("send a CUDA tensor", streams)
-    lease.streams.add(stream)
-    if gpu is not None and gpu.has_counters and not (on_host or delegated):
+    if gpu is not None and gpu.has_counters and not (on_host or message.is_delegated):
         _streams.join(stream, streams)
-        if (promise := _progress.promise(owner, stream)) is not None:
+        if (promise := _progress.promise(stream)) is not None:
             return promise
     if _gpus.mode() == "vmm" and not on_host:
         count_fallback(Fallback.cuda_host_wait)
-    if delegated:
-        _streams.synchronise_devices_of(streams)
-    else:
-        _streams.synchronise(streams)
+    if not message.is_delegated:
+        _streams.finish(streams)
+    elif not _fences.wait_for_another_thread(ordinal, streams):
+        warn_once(
+            "sent a CUDA tensor ahead of the unfinished work of other streams, as torch does",
+            "a standard queue or a process pool cannot know your stream. If that work writes to the tensor, declare "
+            "its stream with zerolink_mp.cuda.record_stream, or use zerolink_mp.Queue.",
+        )
     return None
 
 
-def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
+def _order(lease: native.Lease, storage: torch.UntypedStorage, message: Message, wait: bool) -> bytes | None:
     # A received storage may be sent on before its first sender's work has run. If that sender then died, our stream's
     # wait would be ended, and our own counter written although the data is incomplete. So in that case the host waits.
     if (pending := _progress.is_pending(storage)) and not wait:
         count_fallback(Fallback.cuda_host_wait)
-    promise = _order_before_receipt(owner, lease, on_host=wait or pending)
+    streams = {_streams.current(lease.ordinal), *lease.streams}
+    promise = _order_before_receipt(message, lease.ordinal, streams, on_host=wait or pending)
     _progress.raise_for_losses(storage)
-    _reaper.try_to_drain()
+    _reaper.try_to_drain(in_background=message.is_delegated)
+    message.orders[lease.ordinal] = streams, promise
     return promise
+
+
+def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
+    promise = _order(lease, storage, _placement.prepare(owner), wait)
+    return promise and _progress.handle_for(owner, promise)
+
+
+def reduce_if_ordinary(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
+    """The short way, for a tensor that was found and placed with the rest of its message, and shares their wait."""
+    message = owner.prepared or _placement.prepare(owner)
+    if message.is_verified or (found := message.found.get(id(tensor))) is None:
+        return None
+    with message.without_overrides():
+        if (storage := tensor.untyped_storage()) is not found[0] or (lease := native.lease_of(storage)) is None:
+            return None
+        start, end = layouts.checked_span(tensor)
+        streams, promise = message.orders.get(lease.ordinal) or (None, None)
+        # Pickling an object can write to a tensor. What the caller of a feeder thread writes is later than its send.
+        is_as_found = message.is_delegated or tensors.version(tensor) == found[1]
+        if streams is None or not (is_as_found and lease.streams <= streams) or _progress.is_in_doubt(storage):
+            promise = _order(lease, storage, message, wait=False)
+        torch.utils.hooks.warn_if_has_hooks(tensor)
+        layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        over = Call(rebuild.storage, owner.keep(lease), "cuda", promise and _progress.handle_for(owner, promise))
+        native.count(lib.ZL_TENSORS_SENT, 1)
+        if storage not in message.moved:
+            native.count(lib.ZL_BYTES_NOT_COPIED, end - start)
+        return rebuild.strided_tensor, (over, layout, type(tensor) is torch.nn.Parameter, tensor.requires_grad)
 
 
 def receive(handle: bytes, promise: bytes | None) -> torch.UntypedStorage:
@@ -67,11 +105,8 @@ def receive(handle: bytes, promise: bytes | None) -> torch.UntypedStorage:
         _torch.initialise()
         _mappings.locate(lease)
         storage = native.storage_over(lease)
-        lease, stream = native.lease_of(storage), _streams.current(lease.ordinal)
-        if not _streams.is_capturing(stream):
-            lease.streams.add(stream)
         if promise is not None and board is not None:
-            _progress.wait(promise, board, storage, stream)
+            _progress.wait(promise, board, storage, _streams.current(lease.ordinal))
         _progress.raise_for_losses()
         _reaper.try_to_drain()
         return storage
