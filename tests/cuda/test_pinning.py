@@ -113,6 +113,7 @@ def collate_by_hand(samples):
 def test_loader_batches_are_shared_and_pinned(collate_fn):
     mp.configure(pin=True)
     _torch.initialise()
+    _driver.primary_context(0)
     data = [torch.full((100,), float(index)) for index in range(8)]
     loader = torch.utils.data.DataLoader(
         data, 2, num_workers=2, collate_fn=collate_fn, pin_memory=buffers.REAL_TORCH, multiprocessing_context="fork"

@@ -86,6 +86,20 @@ def test_a_gpu_that_is_out_of_reach_is_carried_by_ray(source, gpu_actors, where)
     assert fallbacks(receiver, "ray_carried") == before + 1
 
 
+def test_a_tensor_from_a_gpu_that_it_cannot_see_lands_on_the_actors_current_gpu(nodes, source):
+    def from_afar():
+        # The test's nodes have the same GPUs, where real ones have none in common.
+        mp.ray._by_value._uuid = lambda device: "of another node"
+        return on_gpu(), torch.empty(0, device="cuda")
+
+    def report(tensors):
+        return look(tensors[0]), str(tensors[1].device), mp.cuda._streams.active_ordinals()
+
+    sender, receiver = seeing("0", nodes[0]), seeing("0,1", nodes[1])
+    call(receiver, lambda: torch.cuda.set_device(1))
+    assert call(receiver, report, sender.send.remote(from_afar)) == (("cuda:1", True, True), "cuda:1", [1])
+
+
 @pytest.mark.parametrize("where", ["reversed", "other node"])
 def test_host_and_cuda_tensors_and_views_travel_together(source, gpu_actors, where):
     def mixed():

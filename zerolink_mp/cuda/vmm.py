@@ -271,19 +271,17 @@ def create(device: Device | int, size_bytes: int) -> Allocation:
 def import_allocation(device: Device | int, fd: Descriptor | int, size_bytes: int) -> Allocation:
     """Import memory that was exported from `device`. The caller keeps `fd`, and may close it at once.
 
-    The driver cannot tell an allocation's size, so the exporter must send it along with the device's UUID.
+    The driver cannot tell an allocation's size, so the exporter must send it along with the device's UUID. A `device`
+    that is given as a number is checked against the driver's. One from `find_device` is not, because the driver does
+    not promise to number imported memory as this process does.
     """
     owner = _resolve_for_size(device, size_bytes)
     number = fd if isinstance(fd, int) else fd.fileno()
     with _driver.context(owner.ordinal):
         handle = _driver.call("cuMemImportFromShareableHandle", number, _driver.fd_handle_type())
         try:
-            actual = _driver.call("cuMemGetAllocationPropertiesFromHandle", handle).location.id
-            if actual != owner.ordinal:
-                raise ValueError(
-                    f"The descriptor is of memory on cuda:{actual}, not cuda:{owner.ordinal}. "
-                    "Device numbers differ between processes: send Device.uuid and use find_device()."
-                )
+            if not isinstance(device, Device):
+                _check_ordinal(handle, owner.ordinal)
         except BaseException:
             _driver.call("cuMemRelease", handle)
             raise
@@ -295,6 +293,14 @@ def reserve(device: Device | int, size_bytes: int) -> Reservation:
     owner = _resolve_for_size(device, size_bytes)
     address = _driver.call_in(owner.ordinal, "cuMemAddressReserve", size_bytes, owner.granularity_bytes, 0, 0)
     return Reservation(int(address), owner, size_bytes)
+
+
+def _check_ordinal(handle: Any, ordinal: int) -> None:
+    if (actual := _driver.call("cuMemGetAllocationPropertiesFromHandle", handle).location.id) != ordinal:
+        raise ValueError(
+            f"The descriptor is of memory on cuda:{actual}, not cuda:{ordinal}. "
+            "Device numbers differ between processes: send Device.uuid and use find_device()."
+        )
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from ray.experimental import (
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .._base.errors import LeaseExpiredError
-from ..cuda import _streams
+from ..cuda import _current, _streams
 from . import _by_value
 from ._contents import take_apart
 from ._parcels import Parcel, Shipment, claim, is_verifying, this_node
@@ -33,6 +33,8 @@ NAME = "zerolink"
 _SPARE_THREAD = "_ray_system_error"
 
 _shipments: dict[str, Shipment] = {}  # by object id, for as long as the reference is in scope
+
+_current.follow_the_program()
 
 
 def register() -> None:
@@ -157,7 +159,10 @@ class Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
         communicator_metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        tensors = _receive(obj_id, tensor_transport_metadata)
+        on_gpu = tensor_transport_metadata.tensor_device == "cuda"
+        # In an actor this runs on a thread of Ray's, whose current GPU is not the one that the actor chose.
+        with _current.as_the_program() if on_gpu else contextlib.nullcontext():
+            tensors = _receive(obj_id, tensor_transport_metadata)
         if not target_buffers:
             return tensors
         with torch.no_grad():

@@ -115,6 +115,7 @@ int cuDeviceTotalMem(size_t *size_bytes, int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { UNIFIED_ADDRESSING = 41, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, HOST_POINTER_IS_DEVICE_POINTER = 91 };
+    enum { HAS_RDMA_WITH_VMM = 110, HAS_RDMA = 116 };
     ENTER_DEVICE(device);
     switch (attribute) {
     case CAPABILITY_MAJOR: *value = 9; return OK;
@@ -124,6 +125,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     case HAS_HOST_REGISTER:
     case HAS_VMM:
     case HAS_POSIX_FD:
+    case HAS_RDMA_WITH_VMM:
+    case HAS_RDMA:
     case HAS_READ_ONLY_REGISTER:
     case HAS_STREAM_MEMORY_OPS:
     case HAS_IPC_EVENTS: *value = supports(attribute); return OK;

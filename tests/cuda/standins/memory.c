@@ -9,6 +9,9 @@
 #include "standin.h"
 
 enum { TYPE_PINNED = 1, LOCATION_DEVICE = 1, HANDLE_POSIX_FD = 1, REGISTER_READ_ONLY = 8 };
+enum { HAS_RDMA_WITH_VMM = 110, POINTER_IS_RDMA_CAPABLE = 15 };
+/* What cuMemCreate notes in the file position of an allocation, where every importer finds it. */
+enum { NOTE_RDMA = 2, NOTE_SECOND_ORDINAL = 4 };
 typedef struct {
     int type, id;
 } location_t;
@@ -16,7 +19,7 @@ typedef struct {
     int type, handle_types;
     location_t location;
     void *win32;
-    unsigned char flags[8];
+    unsigned char compression, rdma_capable, unused[6];
 } properties_t;
 typedef struct {
     location_t location;
@@ -28,6 +31,10 @@ typedef struct handle {
     int fd;
     extent_t extent;
 } handle_t;
+typedef struct {
+    region_t region;
+    bool rdma_capable;
+} noted_region_t; /* every region is one of these */
 typedef struct {
     int pid, fd;
     extent_t extent;
@@ -54,9 +61,10 @@ static region_t *region_starting(const void *address, int kinds) {
 }
 
 static region_t *region_add(kind_t kind, void *start, size_t size_bytes, int device, int access) {
-    region_t *region = malloc(sizeof *region);
-    *region = (region_t){regions, kind, start, size_bytes, device, -1, {access, access}};
-    return regions = region;
+    noted_region_t *noted = malloc(sizeof *noted);
+    noted->region = (region_t){regions, kind, start, size_bytes, device, -1, {access, access}};
+    noted->rdma_capable = kind & (ALLOCATED | IPC_OPENED);
+    return regions = &noted->region;
 }
 
 static void region_remove(region_t *region) {
@@ -108,12 +116,15 @@ static int handle_adopt(int fd, uint64_t *id) {
     return OK;
 }
 
+static bool has_note(const handle_t *handle, int note) { return lseek(handle->fd, 0, SEEK_CUR) & note; }
+
 static int check_properties(const properties_t *properties) {
     REQUIRE(supports(HAS_VMM), NOT_SUPPORTED);
     REQUIRE(properties->type == TYPE_PINNED && properties->location.type == LOCATION_DEVICE, INVALID_VALUE);
     REQUIRE(valid_device(properties->location.id), INVALID_DEVICE);
     REQUIRE(!properties->handle_types || (properties->handle_types == HANDLE_POSIX_FD && supports(HAS_POSIX_FD)),
             NOT_SUPPORTED);
+    REQUIRE(!properties->rdma_capable || supports(HAS_RDMA_WITH_VMM), INVALID_DEVICE);
     return OK;
 }
 
@@ -157,6 +168,8 @@ int cuMemCreate(uint64_t *id, size_t size_bytes, const properties_t *properties,
     TRY(check_properties(properties));
     REQUIRE(granular(size_bytes) && !flags, INVALID_VALUE);
     TRY(physical_allocate(board_of(properties->location.id), size_bytes, properties->handle_types, &fd));
+    lseek(fd, (properties->rdma_capable ? NOTE_RDMA : 0) | (properties->location.id ? NOTE_SECOND_ORDINAL : 0),
+          SEEK_CUR);
     return handle_adopt(fd, id);
 }
 
@@ -184,13 +197,25 @@ int cuMemImportFromShareableHandle(uint64_t *id, void *fd, int type) {
     return handle_adopt(fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0), id);
 }
 
+/* The header does not say whose number an imported handle gives for its device. With CUDA_STANDIN_EXPORTERS_ORDINAL set
+ * it is the exporter's, and otherwise this process's. */
 int cuMemGetAllocationPropertiesFromHandle(properties_t *properties, uint64_t id) {
     ENTER(NEEDS_CONTEXT);
     handle_t *handle = *handle_link(id);
     REQUIRE(handle, INVALID_VALUE);
     *properties = (properties_t){.type = TYPE_PINNED,
                                  .handle_types = handle->extent.exportable,
-                                 .location = {LOCATION_DEVICE, ordinal_of(handle->extent.board)}};
+                                 .location = {LOCATION_DEVICE, ordinal_of(handle->extent.board)},
+                                 .rdma_capable = has_note(handle, NOTE_RDMA)};
+    if (getenv("CUDA_STANDIN_EXPORTERS_ORDINAL")) properties->location.id = has_note(handle, NOTE_SECOND_ORDINAL);
+    return OK;
+}
+
+int cuPointerGetAttribute(void *value, int attribute, void *address) {
+    ENTER(NEEDS_CONTEXT);
+    noted_region_t *noted = (noted_region_t *)region_at(address, ON_DEVICE);
+    REQUIRE(noted && attribute == POINTER_IS_RDMA_CAPABLE, INVALID_VALUE);
+    *(bool *)value = noted->rdma_capable;
     return OK;
 }
 
@@ -225,7 +250,8 @@ int cuMemMap(char *address, size_t size_bytes, size_t offset, uint64_t id, unsig
     REQUIRE(reserved && address + size_bytes <= reserved->start + reserved->size_bytes, INVALID_VALUE);
     REQUIRE(!region_overlapping(address, size_bytes, MAPPED), INVALID_VALUE);
     TRY(map_extent(address, handle->fd, handle->extent, PROT_NONE));
-    region_add(MAPPED, address, size_bytes, ordinal_of(handle->extent.board), 0);
+    region_t *region = region_add(MAPPED, address, size_bytes, ordinal_of(handle->extent.board), 0);
+    ((noted_region_t *)region)->rdma_capable = has_note(handle, NOTE_RDMA);
     return OK;
 }
 

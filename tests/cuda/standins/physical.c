@@ -3,6 +3,7 @@
  * A board's memory is one sparse file. An allocation is an open file description of its own that locks a range of the
  * file, and whose file position says which. The kernel drops that lock with the last descriptor or mapping in any
  * process, however it ends. That is the driver's rule for freeing memory, so no ledger is needed.
+ * The position's lowest bit says that it can be exported, and memory.c keeps notes in the bits below the granularity.
  * A new allocation holds whatever the last one left there, as on a GPU. */
 #include <errno.h>
 #include <fcntl.h>
@@ -73,7 +74,7 @@ int physical_allocate(int board, size_t size_bytes, bool exportable, int *fd) {
 int physical_describe(int fd, extent_t *extent) {
     struct stat given, known;
     REQUIRE(!fstat(fd, &given), OPERATING_SYSTEM);
-    off_t position = lseek(fd, 0, SEEK_CUR), start = position & ~(off_t)1;
+    off_t position = lseek(fd, 0, SEEK_CUR), start = position & -(off_t)GRANULARITY_BYTES;
     for (int board = 0; board < DEVICE_COUNT; board++) {
         struct flock range;
         int probe = board_open(board);

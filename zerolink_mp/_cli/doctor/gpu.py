@@ -14,6 +14,8 @@ def driver() -> Finding:
         gpus, version = vmm.devices(), _driver.call("cuDriverGetVersion")
     except vmm.CudaError as error:
         # A CudaError's text ends with its remedy, so these findings need none of their own.
+        if torch.version.hip:
+            return Finding(Status.FALLBACK, str(error))
         if torch.cuda.is_available():
             return Finding(Status.FALLBACK, f"Torch has a GPU, but CUDA tensors go torch's own way. {error}")
         if os.path.exists("/dev/nvidiactl"):
