@@ -1,7 +1,7 @@
 """Which GPU a program uses, for code on a thread that cannot know.
 
-Each thread has a current GPU of its own, and a new thread's is 0. Using that one would put tensors on the wrong GPU, and
-make a context there, which takes hundreds of MiB.
+Each thread has a current GPU of its own, and a new thread's is 0. Using that one would put tensors on the wrong GPU,
+and make a context there, which takes hundreds of MiB.
 """
 
 import contextlib
