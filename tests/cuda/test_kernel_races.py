@@ -125,16 +125,22 @@ def test_a_tensor_that_is_dropped_is_not_reused_before_nccl_has_sent_it(mode, pa
     assert (look(arrived), kept["refills"]) == ([1, 1], [[2, 2]] * 4)
 
 
+def look_at_the_next():
+    return look(kept["queue"].get(timeout=PATIENCE_S))
+
+
 @pytest.mark.parametrize("state", ["with a slab", "first use"])
-def test_a_send_does_not_wait_for_another_streams_kernel(mode, state):
+def test_a_send_does_not_wait_for_another_streams_kernel(mode, start_peer, state):
     """That kernel stands for a posted irecv, whose peer waits for this very message."""
+    keep(queue=mp.Queue())
+    peer = start_peer()
     kernels.load()
     if state == "with a slab":
-        keep(earlier=dumps(make(0, "moved")))
-    tensor, queue = make(1, "moved"), mp.Queue()
+        keep(earlier=send_to_self(make(0, "moved")))
+    tensor = make(1, "moved")
     with stalled(torch.cuda.Stream()):
-        queue.put(tensor)
-    assert look(queue.get(timeout=PATIENCE_S)) == [1, 1]
+        kept["queue"].put(tensor)
+    assert peer.call(look_at_the_next) == [1, 1]
 
 
 def dump_behind_a_kernel(stall):

@@ -86,7 +86,7 @@ def test_a_gpu_that_is_out_of_reach_is_carried_by_ray(source, gpu_actors, where)
     assert fallbacks(receiver, "ray_carried") == before + 1
 
 
-def test_a_tensor_from_a_gpu_that_it_cannot_see_lands_on_the_actors_current_gpu(nodes, source):
+def test_a_tensor_from_a_gpu_that_it_cannot_see_lands_on_the_actors_current_gpu(nodes):
     def from_afar():
         # The test's nodes have the same GPUs, where real ones have none in common.
         mp.ray._by_value._uuid = lambda device: "of another node"
@@ -96,6 +96,7 @@ def test_a_tensor_from_a_gpu_that_it_cannot_see_lands_on_the_actors_current_gpu(
         return look(tensors[0]), str(tensors[1].device), mp.cuda._streams.active_ordinals()
 
     sender, receiver = seeing("0", nodes[0]), seeing("0,1", nodes[1])
+    when_ready({"sender": sender, "receiver": receiver})
     call(receiver, lambda: torch.cuda.set_device(1))
     assert call(receiver, report, sender.send.remote(from_afar)) == (("cuda:1", True, True), "cuda:1", [1])
 
