@@ -15,8 +15,11 @@ from buffers import wait_for_live_bytes
 from kernels import ON_HARDWARE, extremes, fill, spin, stalled
 from support import MIB, PATIENCE_S, dumps, finish, keep, kept, kill, mp, send_to_self, start, wait_until
 
+from zerolink_mp.cuda import _driver
+
 pytestmark = pytest.mark.tiers("sim", "gpu")
 
+NON_BLOCKING = 1
 ROUNDS = 60 if ON_HARDWARE else 10
 EXPECTED = [[number, number] for number in range(ROUNDS)]
 HOWS = pytest.mark.parametrize("how", ["moved", "born in the pool", "use_pool"])
@@ -141,6 +144,24 @@ def test_a_send_does_not_wait_for_another_streams_kernel(mode, start_peer, state
     with stalled(torch.cuda.Stream()):
         kept["queue"].put(tensor)
     assert peer.call(look_at_the_next) == [1, 1]
+
+
+@pytest.mark.parametrize("release", ["background", "calls"])
+def test_a_drop_leaves_another_librarys_capture_valid_or_names_the_setting_that_would(pool, monkeypatch, release):
+    """The other library is the driver itself here, so torch knows nothing of the capture."""
+    monkeypatch.setenv("ZEROLINK_CUDA_RELEASE", release)
+    tensor, stream = make(1), _driver.call_in(0, "cuStreamCreate", NON_BLOCKING)
+    torch.cuda.synchronize()
+    with warnings.catch_warnings(record=True) as caught, _driver.context(0):
+        warnings.simplefilter("always")
+        _driver.call("cuStreamBeginCapture", stream, _driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        del tensor
+        time.sleep(0.5)  # the background thread has several turns
+        if status := _driver.api().cuStreamEndCapture(stream)[0]:
+            assert (release, status.name) == ("background", "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
+            wait_until(lambda: any("ZEROLINK_CUDA_RELEASE=calls" in str(each.message) for each in caught), 15)
+    wait_for_live_bytes(0)
+    assert look(make(2)) == [2, 2]
 
 
 def dump_behind_a_kernel(stall):
