@@ -167,6 +167,7 @@ def test_a_drop_leaves_another_librarys_capture_valid_or_names_the_setting_that_
 def dump_behind_a_kernel(stall):
     kernels.load()
     send_to_self(tensor := make(1))
+    torch.cuda.synchronize()
     kernels.stall() if stall else spin(0.3)
     return dumps(fill(tensor, 2))
 
