@@ -91,6 +91,37 @@ def test_a_quick_sender_never_overwrites_what_a_slow_receiver_dropped(mode, how)
     assert ([pair.tolist() for pair in seen], mp.stats().fallback_reasons) == (EXPECTED, {})
 
 
+def test_a_process_never_overwrites_what_it_dropped_under_its_own_side_stream(mode):
+    side, seen = torch.cuda.Stream(), []
+    for number in range(ROUNDS):
+        tensor = make(number)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            spin(0.03)
+            seen.append(extremes(tensor))
+        del tensor
+    side.synchronize()
+    assert [pair.tolist() for pair in seen] == EXPECTED
+
+
+def look_into(message):
+    return look(pickle.loads(message))
+
+
+def test_a_first_send_loses_no_write_of_a_side_stream(pool, start_peer):
+    peer, side, seen = start_peer(), torch.cuda.Stream(), []
+    for number in range(ROUNDS):
+        tensor = make(-1, "moved")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            spin()
+            fill(tensor, number)
+        message = dumps(tensor)
+        side.synchronize()
+        seen.append(peer.call(look_into, message))
+    assert seen == EXPECTED
+
+
 @pytest.fixture
 def pass_to_self(monkeypatch):
     """Sends one tensor into another through NCCL, which on one GPU allows only a rank that sends to itself."""
