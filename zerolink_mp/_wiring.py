@@ -12,6 +12,8 @@ from ._tensors import devices, files, kind, rebuild, sending
 
 
 def _load_cuda(name: str) -> devices.Device:
+    if torch.version.hip:  # a ROCm build calls its GPUs "cuda" too, but they have no slabs
+        return devices.Device()
     from .cuda import _devices
 
     return _devices.Gpus() if name == "cuda" else _devices.Pinned()

@@ -1,6 +1,7 @@
 """Torch's private parts that concern tensors."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -121,5 +122,13 @@ def raw_stream() -> Any:
     return torch._C._cuda_getCurrentRawStream if torch.backends.cuda.is_built() else None
 
 
+@functools.cache
+def _set_up_streams(ordinal: int) -> None:
+    """Torch sets its streams up when it is first asked for one, which makes a context on the thread's current GPU."""
+    with torch.cuda.device(ordinal):
+        torch.cuda.current_stream(ordinal)
+
+
 def current_cuda_stream(ordinal: int) -> int:
+    _set_up_streams(ordinal)
     return int(get(ordinal) if (get := raw_stream()) else torch.cuda.current_stream(ordinal).cuda_stream)

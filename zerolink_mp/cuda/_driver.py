@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from .._base import forks
 
 OUT_OF_MEMORY = 2
@@ -83,6 +85,11 @@ def api() -> Any:
 
 
 def _load() -> Any:
+    if torch.version.hip:
+        raise CudaUnavailableError(
+            f"torch {torch.__version__} is a ROCm build, and slabs need NVIDIA's GPUs. Its GPU tensors go by torch's "
+            "own sharing, and host tensors still use the pool. There is nothing to install."
+        )
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -162,6 +169,9 @@ def allocation_properties(ordinal: int, exportable: bool) -> Any:
     properties.location.id = ordinal
     if exportable:
         properties.requestedHandleTypes = fd_handle_type()
+    # A network card can register any memory from cudaMalloc, but ours only if it was made with this flag.
+    has_rdma = bindings.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    properties.allocFlags.gpuDirectRDMACapable = call("cuDeviceGetAttribute", has_rdma, call("cuDeviceGet", ordinal))
     return properties
 
 

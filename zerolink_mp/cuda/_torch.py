@@ -16,7 +16,7 @@ current_stream = tensors.current_cuda_stream
 
 
 def require_cuda_build() -> None:
-    if torch.version.hip or not torch.backends.cuda.is_built():
+    if not torch.backends.cuda.is_built():
         raise CudaUnavailableError(f"torch {torch.__version__} was not built for CUDA. Install a CUDA build of it.")
 
 

@@ -11,6 +11,7 @@ CUDA_STANDIN_PEER_ACCESS    0 disconnects the two devices
 CUDA_STANDIN_LACKS          device attributes to deny, by number: "102" for VMM, "99,122" for pinning and 64-bit words
 CUDA_STANDIN_FAIL           one call that always fails, and its code: "cuMemCreate=2"
 CUDA_STANDIN_SKIP_KERNELS   if set, launching a kernel does nothing, where it would otherwise fail
+CUDA_STANDIN_EXPORTERS_ORDINAL  if set, imported memory gives its device by the exporter's number
 """
 
 import collections
