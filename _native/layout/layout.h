@@ -38,7 +38,7 @@
 #include "base/base.h"
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 5 };
+enum { ZL_LAYOUT_VERSION = 6 };
 enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
 enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
 enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */

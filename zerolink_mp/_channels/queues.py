@@ -1,4 +1,4 @@
-"""Queue and JoinableQueue, with their messages in the pool, and SimpleQueue, with its tickets there."""
+"""Queue and JoinableQueue, with their messages in the pool."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from .._base import handlers
 from .._base.extension import lib, native
-from .._codec import Block, Message, Scope, encode_in_parts, routes, standard
+from .._codec import Block, Message, encode_in_parts, routes
 from .._memory.pool import MemoryPool
 from .claims import Claim
 from .ends import Reader, Writer
@@ -179,37 +179,6 @@ class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignor
 
     def join(self) -> None:
         self._channel.join()
-
-
-class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
-    """The standard SimpleQueue. An unread tensor lasts as long as any process has the queue."""
-
-    _wlock: Any
-    _writer: Any
-
-    def __init__(self, *, ctx: Any = None) -> None:
-        super().__init__(ctx=ctx or multiprocessing.get_context())
-        self._scope = native.allocate(0, lib.ZL_SCOPE)
-
-    def __getstate__(self) -> Any:
-        return super().__getstate__(), Block(self._scope, lib.ZL_SCOPE)
-
-    def __setstate__(self, state: Any) -> None:
-        standard, self._scope = state
-        super().__setstate__(standard)
-
-    def put(self, obj: Any) -> None:
-        self._send(obj, self._wlock)
-
-    def _send(self, obj: Any, lock: Any, delegated: bool = False) -> None:
-        owner = Scope(self._scope, delegated)
-        data = standard.dumps(obj, owner)
-        try:
-            with lock:
-                self._writer.send_bytes(data)
-        except OSError:
-            owner.discard()
-            raise
 
 
 def install() -> None:
