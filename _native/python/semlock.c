@@ -4,6 +4,8 @@
 
 #include <structmember.h>
 
+enum { BETWEEN_LOOKS_NS = 100 * 1000 };
+
 typedef struct semlock {
     PyObject_HEAD
     zl_lease_t *lease;
@@ -13,6 +15,7 @@ typedef struct semlock {
     /* Acquisitions less releases in this process, and the last thread to acquire. */
     long count;
     unsigned long thread;
+    uint64_t next_look_ns;
     struct semlock *next, **link; /* in `all` */
 } semlock_t;
 
@@ -40,9 +43,18 @@ static bool take_turn(void *subject, uint64_t sleep_ns, bool suspicious) {
     return try_once(lock);
 }
 
+/* Asking whether the holder lives is a system call, so a loop of tries that do not wait asks only now and then. */
+static bool is_time_to_look(semlock_t *lock) {
+    uint64_t now_ns = zl_now_ns();
+    if (now_ns < lock->next_look_ns) return false;
+    lock->next_look_ns = now_ns + BETWEEN_LOOKS_NS;
+    return true;
+}
+
 static PyObject *take(semlock_t *lock, double seconds) {
     attempt_t attempt = {.lock = lock};
     if (!(lock->is_recursive && is_mine(lock)) && !try_once(lock)) {
+        if (!(seconds > 0) && !(lock->is_mutex && is_time_to_look(lock))) Py_RETURN_FALSE;
         int taken = zl_wait_in_spells(take_turn, &attempt, seconds);
         if (taken <= 0) return taken ? NULL : Py_NewRef(Py_False);
     }
@@ -74,7 +86,8 @@ static PyObject *release(semlock_t *lock, PyObject *Py_UNUSED(none)) {
         if (!is_mine(lock))
             return PyErr_Format(PyExc_AssertionError, "attempt to release recursive lock not owned by thread");
         if (lock->count == 1) zl_mutex_release(lock->sync);
-    } else if (!(lock->is_mutex ? zl_mutex_release(lock->sync) : zl_semaphore_release(lock->sync, lock->most))) {
+    } else if (!(lock->is_mutex ? zl_mutex_release_or_settle(lock->lease->pool, lock->sync)
+                                : zl_semaphore_release(lock->sync, lock->most))) {
         return PyErr_Format(PyExc_ValueError, "semaphore or lock released too many times");
     }
     lock->count--;
@@ -114,8 +127,39 @@ static void disown_all(void) {
     for (semlock_t *lock = all; lock; lock = lock->next) disown(lock);
 }
 
-static PyObject *disown_locks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+static PyObject *disown_and_call(PyObject *keeper, PyObject *args, PyObject *keywords) {
     disown_all();
+    return PyObject_Call(PyDict_GetItemString(PyModule_GetDict(keeper), "wrapped"), args, keywords);
+}
+
+/* The wrapper is in C because Python code could run a signal handler, whose exception would send a forked child on into
+ * its parent's code. A module keeps the wrapped function, since a module's builtin is pickled by its name. */
+static bool wrap(PyObject *os, PyMethodDef *method) {
+    PyObject *name = PyModule_GetNameObject(os), *keeper = name ? PyModule_NewObject(name) : NULL;
+    PyObject *wrapped = keeper ? PyObject_GetAttrString(os, method->ml_name) : NULL;
+    PyObject *wrapper = wrapped ? PyCFunction_NewEx(method, keeper, name) : NULL;
+    bool done = wrapper && !PyModule_AddObjectRef(keeper, "wrapped", wrapped) &&
+                !PyObject_SetAttrString(os, method->ml_name, wrapper);
+    Py_XDECREF(wrapper);
+    Py_XDECREF(wrapped);
+    Py_XDECREF(keeper);
+    Py_XDECREF(name);
+    return done;
+}
+
+#define DISOWNING(name, parameters) \
+    {name, (PyCFunction)(void (*)(void))disown_and_call, METH_VARARGS | METH_KEYWORDS, name parameters "\n--\n\n"}
+
+/* These end a member and run no exit handler, which the others would take for a kill. Each forked child ends so. */
+static PyObject *disown_locks_before_ends(PyObject *Py_UNUSED(module), PyObject *os) {
+    static PyMethodDef ends[] = {
+        DISOWNING("_exit", "(status)"),
+        DISOWNING("execv", "(path, argv, /)"),
+        DISOWNING("execve", "(path, argv, env)"),
+        {0},
+    };
+    for (PyMethodDef *end = ends; end->ml_name; end++)
+        if (!wrap(os, end)) return NULL;
     Py_RETURN_NONE;
 }
 
@@ -180,7 +224,7 @@ int zl_install_semlocks(PyObject *module) {
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
     static PyMethodDef functions[] = {
         {"new_sync", new_sync, METH_O, NULL},
-        {"disown_locks", disown_locks, METH_NOARGS, NULL},
+        {"disown_locks_before_ends", disown_locks_before_ends, METH_O, NULL},
         {"forget_lock_counts", forget_lock_counts, METH_NOARGS, NULL},
         {0},
     };

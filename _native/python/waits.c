@@ -151,10 +151,11 @@ static PyObject *count_waiters(PyObject *Py_UNUSED(module), PyObject *args) {
 int zl_install_waits(PyObject *module) {
     static PyMemberDef flag_members[] = {{"_lease", T_OBJECT, offsetof(flag_t, lease), READONLY, NULL}, {0}};
     static PyMethodDef flag_methods[] = {
-        {"is_set", (PyCFunction)flag_is_set, METH_NOARGS, NULL},
-        {"set", (PyCFunction)flag_set, METH_NOARGS, NULL},
-        {"clear", (PyCFunction)flag_clear, METH_NOARGS, NULL},
-        {"wait", ZL_KEYWORDS(flag_wait)},
+        {"is_set", (PyCFunction)flag_is_set, METH_NOARGS, "is_set($self)\n--\n\n"},
+        {"set", (PyCFunction)flag_set, METH_NOARGS, "set($self)\n--\n\n"},
+        {"clear", (PyCFunction)flag_clear, METH_NOARGS, "clear($self)\n--\n\n"},
+        {"wait", (PyCFunction)(void (*)(void))flag_wait, METH_FASTCALL | METH_KEYWORDS,
+         "wait($self, timeout=None)\n--\n\n"},
         {0},
     };
     static PyType_Slot flag_slots[] = {

@@ -21,6 +21,8 @@ bool zl_mutex_try(const zl_pool_t *pool, zl_sync_t *mutex);
 bool zl_mutex_inherit(const zl_pool_t *pool, zl_sync_t *mutex, int *pid);
 bool zl_mutex_release(zl_sync_t *mutex);                       /* whoever holds it; false if nobody does */
 void zl_mutex_disown(const zl_pool_t *pool, zl_sync_t *mutex); /* if we hold it, it will stay locked after our end */
+/* A release that, by any process but the holder, first makes up for one that a dead holder owed, and does no more. */
+bool zl_mutex_release_or_settle(const zl_pool_t *pool, zl_sync_t *mutex);
 
 bool zl_semaphore_try(zl_sync_t *semaphore);
 bool zl_semaphore_release(zl_sync_t *semaphore, uint64_t most); /* false if the count is at `most` */

@@ -43,17 +43,41 @@ static bool take_from(const zl_pool_t *pool, zl_sync_t *mutex, uint64_t holder) 
 
 bool zl_mutex_try(const zl_pool_t *pool, zl_sync_t *mutex) { return take_from(pool, mutex, 0); }
 
-/* An identity never comes again, so if the word still has it after the look, the holder did end with the mutex. */
+static bool take_one(_Atomic uint64_t *count) {
+    for (uint64_t seen = *count; seen;)
+        if (atomic_compare_exchange_weak(count, &seen, seen - 1)) return true;
+    return false;
+}
+
+/* An identity never comes again, so if the word still has it after the look, the holder did end with the mutex.
+ * The owed release is counted first, so that whoever sees the heir also sees that. */
 bool zl_mutex_inherit(const zl_pool_t *pool, zl_sync_t *mutex, int *pid) {
     uint64_t holder = mutex->value;
     if (!zl_has_ended(pool, holder)) return false;
     uint64_t signature = mutex->signature;
     *pid = (uint32_t)signature == (uint32_t)holder ? (int)(signature >> 32) : 0;
-    return take_from(pool, mutex, holder);
+    mutex->owed++;
+    ZL_STEP("owed");
+    if (take_from(pool, mutex, holder)) return true;
+    take_one(&mutex->owed);
+    return false;
 }
 
 bool zl_mutex_release(zl_sync_t *mutex) {
     if (!atomic_exchange(&mutex->value, 0)) return false;
+    wake(mutex, 1);
+    return true;
+}
+
+/* A standard lock stays locked when its holder is killed, so a program may release it in that one's place. By then ours
+ * may have passed on, and the release must not take it from the heir. */
+bool zl_mutex_release_or_settle(const zl_pool_t *pool, zl_sync_t *mutex) {
+    uint64_t holder = mutex->value;
+    do {
+        bool may_be_late = mutex->owed && holder != zl_identity(pool) && holder != ZL_NOBODY;
+        if (may_be_late && !zl_has_ended(pool, holder) && take_one(&mutex->owed)) return true;
+        if (!holder) return false;
+    } while (!atomic_compare_exchange_strong(&mutex->value, &holder, 0));
     wake(mutex, 1);
     return true;
 }
@@ -63,11 +87,7 @@ void zl_mutex_disown(const zl_pool_t *pool, zl_sync_t *mutex) {
     if (mutex->value == identity) atomic_compare_exchange_strong(&mutex->value, &identity, ZL_NOBODY);
 }
 
-bool zl_semaphore_try(zl_sync_t *semaphore) {
-    for (uint64_t count = semaphore->value; count;)
-        if (atomic_compare_exchange_weak(&semaphore->value, &count, count - 1)) return true;
-    return false;
-}
+bool zl_semaphore_try(zl_sync_t *semaphore) { return take_one(&semaphore->value); }
 
 bool zl_semaphore_release(zl_sync_t *semaphore, uint64_t most) {
     uint64_t count = semaphore->value;

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 import threading
+import time
 from multiprocessing import synchronize
 from threading import BrokenBarrierError
 
 import pytest
-from support import PATIENCE_S, die, finish, kill, start, wait_until
+from memory.test_stopped_owner import stopped_owner
+from support import PATIENCE_S, die, finish, kill, start, wait_until, wait_until_asleep
 
 import zerolink_mp as mp
 
@@ -204,3 +206,54 @@ def test_an_interrupted_party_only_leaves(fork):
     party.terminate()
     finish(party)
     assert (barrier.broken, barrier.n_waiting) == (False, 0)
+
+
+@pytest.mark.parametrize("call", ["abort", "reset"])
+def test_what_the_action_does_to_its_own_barrier_has_the_standard_result(fork, call):
+    def outcome(ctx):
+        def action():
+            seen.append(barrier.n_waiting)
+            getattr(barrier, call)()
+
+        seen, barrier = [], ctx.Barrier(2, action)
+        (waiter,) = gather(fork, barrier, 1)
+        seen.append(barrier.wait())
+        finish(waiter)
+        return seen, barrier.broken
+
+    assert outcome(fork) == outcome(STANDARD)
+
+
+@pytest.mark.parametrize("cause", ["timeout", "abort"])
+def test_a_barrier_breaks_while_a_stopped_process_has_the_pools_lock(fork, cause):
+    barrier, go = fork.Barrier(4), fork.Event()
+    (early,) = gather(fork, barrier, 1)
+    late = start(fork, lambda: (go.wait(), arrive(barrier)))
+    with stopped_owner():
+        go.set()
+        wait_until_asleep(late.pid)
+        if cause == "abort":
+            barrier.abort()
+        else:
+            with pytest.raises(BrokenBarrierError):
+                barrier.wait(0.01)
+        finish(early, late, exitcode=BROKEN)
+    assert (barrier.broken, barrier.n_waiting) == (True, 0)
+
+
+def test_parties_with_no_timeout_outwait_a_stopped_process_that_has_the_pools_lock(fork):
+    barrier, go = fork.Barrier(2), fork.Event()
+    (early,) = gather(fork, barrier, 1)
+    late = start(fork, lambda: (go.wait(), arrive(barrier)))
+    with stopped_owner():
+        go.set()
+        time.sleep(0.3)  # long enough for each to give up on the pool's lock, and try again
+    finish(early, late)
+
+
+def test_a_process_that_the_action_started_can_abort_the_barrier(fork):
+    children = []
+    barrier = fork.Barrier(1, lambda: children.append(start(fork, barrier.abort)))
+    barrier.wait()
+    finish(*children)
+    assert barrier.broken

@@ -1,10 +1,15 @@
 """Locks, semaphores and events: what they share with the standard ones, and what a death does to them."""
 
+import _thread
 import concurrent.futures
 import contextlib
+import copy
+import functools
 import gc
+import inspect
 import io
 import multiprocessing
+import operator
 import os
 import pickle
 import signal
@@ -150,6 +155,33 @@ def test_all_reach_a_process_of_any_standard_context(fork, method):
     assert (made["Semaphore"].get_value(), made["Value"].value, made["Array"].value) == (2, 7, b"abc")
 
 
+def expect_names(*made):
+    assert [each.name for each in made] == ["stop", "go"]
+
+
+def test_an_events_attributes_reach_a_child_as_the_standard_ones_do():
+    ctx = mp.get_context("forkserver")
+    stop, go = ctx.Event(), ctx.Event()
+    stop.name, go.name = "stop", "go"
+    finish(start(ctx, expect_names, stop, go))
+
+
+def test_a_shallow_copy_is_the_same_event_or_barrier():
+    event, barrier = mp.Event(), mp.Barrier(2)
+    event.name = "stop"
+    twin = copy.copy(event)
+    twin.set()
+    copy.copy(barrier).abort()
+    assert event.is_set() and barrier.broken and twin is not event and twin.name == "stop"
+
+
+@pytest.mark.parametrize("method", ["is_set", "set", "clear", "wait"])
+def test_an_events_methods_have_the_standard_signatures(method):
+    """Schedulers and signal libraries ask a callback for its signature."""
+    standard = multiprocessing.get_context("fork").Event()
+    assert inspect.signature(getattr(mp.Event(), method)) == inspect.signature(getattr(standard, method))
+
+
 def test_a_pickler_of_another_library_can_start_a_process_with_one():
     event, file = mp.Event(), io.BytesIO()
     popen = threading.Thread()  # anything that can be weakly referred to
@@ -215,6 +247,45 @@ def test_those_who_already_wait_get_a_killed_holders_lock_in_turn(fork):
     assert warned.value == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*was killed")
+@pytest.mark.parametrize("heir", ["still inside", "gone", "none"])
+def test_releasing_for_a_killed_holder_as_the_standard_lock_needs_takes_it_from_nobody(fork, heir):
+    lock = fork.Lock()
+    kill(holder_of(fork, lock))
+    if heir == "still inside":
+        inside = holder_of(fork, lock)
+    elif heir == "gone":
+        finish(start(fork, lambda: (lock.acquire(), lock.release())))
+    lock.release()
+    if heir == "still inside":
+        assert not lock.acquire(False)
+        lock.release()  # only one release was owed
+        kill(inside)
+    with pytest.raises(ValueError, match="too many times"):
+        lock.release()
+
+
+@pytest.mark.filterwarnings("ignore:.*was killed")
+def test_a_release_that_was_never_made_up_for_does_not_keep_an_ended_holders_lock(fork):
+    lock = fork.Lock()
+    kill(holder_of(fork, lock))
+    for end in (lambda: finish(start(fork, lock.acquire)), lambda: kill(holder_of(fork, lock))):
+        end()
+        lock.release()
+        assert lock._semlock._get_value() == 1
+
+
+def test_polling_gets_a_killed_holders_lock(fork):
+    lock = fork.Lock()
+    holder = holder_of(fork, lock)
+    assert not lock.acquire(False)
+    holder.kill()
+    with pytest.warns(RuntimeWarning, match="was killed"):
+        while not lock.acquire(False):
+            pass
+    kill(holder)
+
+
 def test_a_new_process_in_the_holders_place_is_not_taken_for_it(fork):
     lock = fork.Lock()
     kill(holder_of(fork, lock))
@@ -247,9 +318,14 @@ def take_and_end(lock, how):
         sys.exit(3)
     if how == "os._exit":
         os._exit(3)
+    if how == "execv":
+        os.execlp("sh", "sh", "-c", "exit 3")
+    if how == "execve":
+        assert os.execve in os.supports_fd
+        os.execlpe("sh", "sh", "-c", "exit $CODE", {"CODE": "3"})
 
 
-@pytest.mark.parametrize("how", ["return", "sys.exit", "os._exit"])
+@pytest.mark.parametrize("how", ["return", "sys.exit", "os._exit", "execv", "execve"])
 def test_a_holder_that_exits_leaves_the_lock_for_another_to_release(quick_ctx, how):
     lock = quick_ctx.Lock()
     finish(start(quick_ctx, take_and_end, lock, how), exitcode=0 if how == "return" else 3)
@@ -261,7 +337,22 @@ def test_a_holder_that_exits_leaves_the_lock_for_another_to_release(quick_ctx, h
 
 def test_exit_can_still_be_sent_to_a_worker():
     mp.Lock()
-    assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+    for end in (os._exit, os.execv, os.execve):
+        assert pickle.loads(pickle.dumps(end)) is end
+
+
+def test_exit_is_still_a_builtin_that_does_not_bind_and_that_no_signal_handler_can_cut_short(fork):
+    mp.Lock()
+
+    class Worker:
+        exit = os._exit
+
+    def exit_with_ctrl_c_pending():
+        # Python runs no handler between two calls that `map` makes, unless one of them runs Python code.
+        list(map(operator.call, [_thread.interrupt_main, functools.partial(os._exit, 4)]))
+
+    finish(start(fork, lambda: Worker().exit(status=3)), exitcode=3)
+    finish(start(fork, exit_with_ctrl_c_pending), exitcode=4)
 
 
 def test_they_work_while_the_interpreter_exits_which_is_no_kill():

@@ -1,19 +1,23 @@
-"""SIGKILL at random moments, for the users of every lock, semaphore, event, condition and barrier.
+"""SIGKILL at random moments, and at each step, for the users of every lock, semaphore, event, condition and barrier.
 
 ZEROLINK_TEST_KILLS sets the number of kills, a fifth for each test, and ZEROLINK_TEST_SEED the choices.
 """
 
 import contextlib
 import gc
+import itertools
 import mmap
 import os
 import random
+import signal
+import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from threading import BrokenBarrierError
 
 import pytest
-from support import kill, start, wait_until
+from support import PATIENCE_S, die, kill, start, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp import _memory
@@ -153,6 +157,102 @@ def storm(fork, subject):
 @pytest.mark.parametrize("kind", [Locks, Semaphores, Events, Conditions, Barriers])
 def test_storm_of_kills_hangs_nobody_and_leaks_nothing(fork, kind):
     storm(fork, kind())
+    gc.collect()
+    mp.empty_cache()
+    assert _memory.home().figures().used_bytes == 0
+
+
+def dies_at(step, act):
+    """Runs `act` in a child that is killed at that call or return. False if it has fewer."""
+    if not (pid := os.fork()):
+        steps, exit_code = itertools.count(), 1
+        try:
+            sys.setprofile(lambda *_: next(steps) == step and die())
+            act()
+            sys.setprofile(None)
+            exit_code = 0
+        finally:
+            os._exit(exit_code)
+    exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert exit_code in (0, -signal.SIGKILL)
+    return bool(exit_code)
+
+
+def passes(barrier, timeout=PATIENCE_S):
+    try:
+        barrier.wait(timeout)
+    except BrokenBarrierError:
+        return False
+    return True
+
+
+def last_party(step, threads):
+    barrier = mp.Barrier(2, os.sched_yield)
+    first = threads.submit(passes, barrier, None)
+    wait_until(lambda: barrier.n_waiting)
+    died = dies_at(step, barrier.wait)
+    # If it died before it had arrived, this takes its place.
+    passes(barrier, 0)
+    assert first.result(PATIENCE_S) or died
+    expect_a_round_after_reset(barrier, threads)
+    return died
+
+
+def party_that_times_out(step, threads):
+    barrier = mp.Barrier(2)
+    died = dies_at(step, lambda: passes(barrier, 0))
+    assert barrier.n_waiting == 0 and not passes(barrier, 0)
+    expect_a_round_after_reset(barrier, threads)
+    return died
+
+
+def expect_a_round_after_reset(barrier, threads):
+    barrier.reset()
+    other = threads.submit(passes, barrier)
+    assert passes(barrier) and other.result(PATIENCE_S)
+
+
+def waiter_and_notifier(step, threads):
+    condition, entered = mp.Condition(), mp.Event()
+
+    def act():
+        with condition:
+            condition.wait(0)
+            condition.notify()
+
+    def wait():
+        with condition:
+            entered.set()
+            return condition.wait(PATIENCE_S)
+
+    survivor = threads.submit(wait)
+    assert entered.wait(PATIENCE_S)
+    if died := dies_at(step, act):
+        with condition:
+            condition.notify()
+    assert survivor.result(PATIENCE_S)
+    return died
+
+
+def writer(step, threads):
+    value, array = mp.Value("i"), mp.Array("i", 1)
+
+    def act():
+        with value:
+            value.value = array[0] = 1
+
+    died = dies_at(step, act)
+    assert value.value >= array[0] >= (not died)
+    return died
+
+
+@pytest.mark.filterwarnings("ignore:.*was killed", "ignore:.*use of fork")
+@pytest.mark.parametrize("trial", [last_party, party_that_times_out, waiter_and_notifier, writer])
+def test_a_kill_at_each_step_of_the_python_code_hangs_nobody(trial):
+    """tests/native does the same for the steps of the C code."""
+    with ThreadPoolExecutor(1) as threads:
+        deaths = next(step for step in itertools.count() if not trial(step, threads))
+    assert deaths > 10
     gc.collect()
     mp.empty_cache()
     assert _memory.home().figures().used_bytes == 0

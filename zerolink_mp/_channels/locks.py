@@ -1,18 +1,18 @@
 """Locks, semaphores and events in the pool. Each is the standard class, with the C type's methods in place of its own.
 
-A lock knows which process holds it. If that one is killed, the lock passes to the next that asks. If it exits, the lock
-stays locked, because a program may mean another process to release it. A semaphore has no holder.
+A lock knows which process holds it. If that one is killed, the lock passes to the next that asks, and a release that
+another process then makes in the dead one's place does nothing. If the holder exits or calls exec, the lock stays
+locked, because a program may mean another process to release it. A semaphore has no holder.
 """
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
 import sys
 import warnings
 from multiprocessing import context, synchronize, util
-from typing import NoReturn, Self
+from typing import Self
 
 from .._base.calls import Reduced
 from .._base.extension import lib, native
@@ -95,21 +95,16 @@ class Event(native.Flag, synchronize.Event):
         """Keeps the standard class from making a condition."""
 
     def __reduce__(self) -> Reduced:
-        return type(self), (block_for_child(self, self._lease),)
+        return type(self), (block_for_child(self, self._lease),), vars(self)
+
+    def __copy__(self) -> Self:
+        twin = type(self)(self._lease)
+        vars(twin).update(vars(self))
+        return twin
 
 
-def _disown_locks_at_exit() -> None:
-    """A forked child ends by ``os._exit``, which runs no exit handler. The others would take that for a kill."""
-    exit_before, disown = os._exit, native.disown_locks
-
-    @functools.wraps(exit_before, assigned=("__name__", "__qualname__", "__doc__"))
-    def _exit(status: int) -> NoReturn:
-        disown()
-        exit_before(status)
-
-    _exit.__module__ = "os"  # where pickle looks for it
-    os._exit = _exit
-
-
-_disown_locks_at_exit()
+_execve_takes_fd = os.execve in os.supports_fd
+native.disown_locks_before_ends(os)
+if _execve_takes_fd:
+    os.supports_fd.add(os.execve)
 util.register_after_fork(sys.modules[__name__], lambda _: native.forget_lock_counts())
