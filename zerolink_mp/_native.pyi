@@ -109,8 +109,8 @@ def wake_waiters(line: Lease, count: float, verdict: int, /) -> None: ...
 def count_waiters(line: Lease, look_for_dead: bool, /) -> tuple[int, int]:
     """How many wait, and how many more have died waiting. Unless it looks for those, they count as waiting."""
 
-def disown_locks() -> None:
-    """For an orderly exit: the locks that this process holds will stay locked after its end."""
+def disown_locks_before_ends(os: object, /) -> None:
+    """Wraps that module's `_exit`, `execv` and `execve`, so that the locks that their caller holds stay locked."""
 
 def forget_lock_counts() -> None:
     """Calls `_after_fork` of each SemLock."""

@@ -263,6 +263,7 @@ typedef struct zl_sync {
     _Atomic uint64_t signature; /* for reports only: a mutex's holder's pid, above the low half of its identity */
     _Atomic uint32_t epoch;     /* a futex, which changes at each wake */
     _Atomic uint32_t sleepers;  /* may be too high after a death, which costs only needless wakes */
+    _Atomic uint64_t owed;      /* for a mutex, the releases that dead holders never made */
 } zl_sync_t;
 
 typedef struct zl_header {

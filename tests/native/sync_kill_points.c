@@ -43,16 +43,16 @@ static void start_sleeper(bool (*is_over)(void)) {
 static void lock_and_unlock(void) {
     for (int round = 0; round < 2; round++) {
         EXPECT(zl_mutex_try(pool, word));
-        EXPECT(zl_mutex_release(word));
+        EXPECT(zl_mutex_release_or_settle(pool, word));
     }
 }
 
 static void judge_mutex(void) {
     int pid = -1;
-    bool held = died_at("taken") || died_at("signed");
+    bool held = died_at("owed") || died_at("taken") || died_at("signed");
     EXPECT_EQUAL(zl_mutex_try(pool, word), !held);
     EXPECT_EQUAL(zl_mutex_inherit(pool, word, &pid), held);
-    EXPECT(!held || pid == victim || (!pid && died_at("taken")));
+    EXPECT(!held || pid == victim || died_at("owed") || (!pid && died_at("taken")));
     EXPECT(zl_mutex_release(word) && !zl_mutex_release(word));
 }
 
@@ -89,7 +89,7 @@ static void hold_against_a_sleeper(void) {
 }
 
 static void sleep_once(void) { zl_sync_sleep(word, word->value, 1000); }
-static void unlock_for_another(void) { EXPECT(zl_mutex_release(word)); }
+static void unlock_for_another(void) { EXPECT(zl_mutex_release_or_settle(pool, word)); }
 static void judge_sleeper(void) { expect_success(sleeper); }
 
 static void unlock_and_judge_sleeper(void) {

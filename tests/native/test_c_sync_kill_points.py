@@ -6,7 +6,7 @@ from c_programs import run
 # The least number of steps in each. Whether a wake has a step of its own depends on where its sleeper is just then.
 STEPS = {
     "lock": 6,
-    "inherit": 3,
+    "inherit": 4,
     "disown": 2,
     "sleep": 2,
     "unlock": 1,
