@@ -165,11 +165,12 @@ def new_message(neighbour: Lease, parts: list[Any], /) -> Lease:
     """A message block in the pool of `neighbour`, with the joined parts as its bytes."""
 
 def unread_bytes(owner: Lease, first_tensor_bytes: int = 0, other_tensor_bytes: int = 0, /) -> int:
-    """The size of the messages that a queue or a scope has tickets for. Each block that one keeps adds to its size."""
+    """The size of the messages that a queue or a scope has tickets for. Each other block that is kept adds a weight."""
 
 def seal_scope(scope: Lease, /) -> None:
     """Makes `is_sealed` true. The scope's present tickets last for the grace time, even if nobody holds it."""
 
+def unseal_scope(scope: Lease, /) -> None: ...
 def is_sealed(scope: Lease, /) -> bool: ...
 def move_to_outbox(scope: Lease, data: bytes, /) -> bytes:
     """`data`, with each handle whose ticket is the scope's replaced by one whose ticket is in this process's outbox."""

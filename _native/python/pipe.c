@@ -127,8 +127,8 @@ static PyObject *unread_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     ZL_FOR_EACH_TICKET (pool, owner->block, ticket) {
         uint32_t index = pool->tickets[ticket].block;
         const zl_block_t *message = &pool->blocks[index];
+        size_bytes += message->kind == ZL_MESSAGE ? message->size_bytes : other_tensor_bytes;
         if (message->kind != ZL_MESSAGE) continue;
-        size_bytes += message->size_bytes;
         ZL_FOR_EACH_TICKET (pool, index, kept)
             size_bytes += kept == message->first ? first_tensor_bytes : other_tensor_bytes;
     }
@@ -148,6 +148,17 @@ static PyObject *seal_scope(PyObject *Py_UNUSED(module), PyObject *object) {
     ZL_SET(pool, block->state, ZL_SEALED);
     uint32_t ticket = block->first ? zl_new_ticket(pool, scope->block, ZL_ROOT, false) : 0;
     if (ticket) ZL_SET(pool, pool->tickets[ticket].orphaned_ns, zl_now_ns());
+    zl_unlock(pool);
+    Py_RETURN_NONE;
+}
+
+static PyObject *unseal_scope(PyObject *Py_UNUSED(module), PyObject *object) {
+    zl_lease_t *scope = zl_as_lease(object);
+    if (!scope) return NULL;
+    zl_pool_t *pool = scope->pool;
+    zl_status_t status = zl_lock(pool);
+    if (status) return zl_raise(status, pool);
+    ZL_SET(pool, pool->blocks[scope->block].state, 0);
     zl_unlock(pool);
     Py_RETURN_NONE;
 }
@@ -212,6 +223,7 @@ int zl_install_pipes(PyObject *module) {
         {"new_message", new_message, METH_VARARGS, NULL},
         {"unread_bytes", unread_bytes, METH_VARARGS, NULL},
         {"seal_scope", seal_scope, METH_O, NULL},
+        {"unseal_scope", unseal_scope, METH_O, NULL},
         {"is_sealed", is_sealed, METH_O, NULL},
         {"move_to_outbox", move_to_outbox, METH_VARARGS, NULL},
         {0},

@@ -1,7 +1,9 @@
 """What Pipe and SimpleQueue have in common: large items go through the pool, as copies, whole or not at all."""
 
 import mmap
+import multiprocessing.queues
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -137,6 +139,31 @@ def test_writer_is_held_back_until_something_is_read(kind, fork):
         line.recv()
 
 
+def flood_with_tensors(line, sent, count):
+    while True:
+        line.send([torch.ones(1) for _ in range(count)])
+        sent[0] += count
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_writer_of_tensors_is_held_back_about_as_under_torch(kind, fork, count):
+    """Torch's pipe takes some 1,000 tensors in lists, and its socket 3,300."""
+    line, sent = Line(kind), counter()
+    writer = start(fork, flood_with_tensors, line, sent, count)
+    wait_until(lambda: sent[0] >= 200)
+    asleep(writer.pid)
+    kill(writer)
+    assert sent[0] < (1000 if count == 1 else 8500 if kind == "duplex" else 2500)
+
+
+def test_as_many_lists_of_views_fit_unread_as_under_torch(kind):
+    """Torch pickles each of these as 1,830 bytes, and a pipe's page holds two."""
+    line, views = Line(kind), list(torch.arange(40))
+    for _ in range(32):
+        line.send(views)
+    assert all(line.recv() == views for _ in range(32))
+
+
 @pytest.mark.parametrize("size", [1, MIB])
 def test_death_of_the_last_reader_breaks_a_blocked_writer_and_frees_the_items(kind, fork, size):
     line, sent = Line(kind), counter()
@@ -200,6 +227,24 @@ def test_pickler_that_a_library_has_replaced_is_used(kind, monkeypatch):
     monkeypatch.setattr(ForkingPickler, "dumps", lambda obj: dumps(obj()))
     for size in 1, MIB:
         assert line.carry(lambda size=size: bytes(size)) == bytes(size)
+
+
+def test_hook_that_a_library_has_added_to_the_pickler_is_used(kind, monkeypatch):
+    def reducer_override(pickler, obj):
+        return (str, (obj(),)) if getattr(obj, "__name__", None) == "<lambda>" else NotImplemented
+
+    monkeypatch.setattr(ForkingPickler, "reducer_override", reducer_override, raising=False)
+    assert Line(kind).carry(lambda: "called") == "called"
+
+
+def test_class_that_a_library_has_put_in_the_picklers_place_is_used(kind, monkeypatch):
+    class Replacement:
+        dumps = staticmethod(lambda obj: pickle.dumps(obj())[::-1])
+        loads = staticmethod(lambda data: pickle.loads(bytes(data)[::-1]))
+
+    monkeypatch.setattr(multiprocessing.queues if kind == "SimpleQueue" else connection, "_ForkingPickler", Replacement)
+    for size in 1, MIB:
+        assert Line(kind).carry(lambda size=size: bytes(size)) == bytes(size)
 
 
 def test_reader_can_be_waited_for(kind):

@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import select
 import socket
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import BufferTooShort, reduction
 from multiprocessing.connection import Connection
@@ -11,7 +14,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import pytest
 import torch
-from support import MIB, PATIENCE_S, finish, kill, run_script, start, values_in, wait_for_live_bytes, wait_until
+from support import MIB, PATIENCE_S, die, finish, kill, run_script, start, values_in, wait_for_live_bytes, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._channels.pressure import UNREAD_BYTES
@@ -133,6 +136,8 @@ def test_plain_connection_over_the_descriptor_gets_what_was_sent_before_and_afte
 def test_items_that_a_plain_reader_never_loads_do_not_block_the_writer(duplex):
     reader, writer = mp.Pipe(duplex)
     with Connection(os.dup(reader.fileno())) as plain:
+        writer.send("an end of ours reads too, so the pool is used")
+        reader.recv()
         for _ in range(3):
             writer.send(bytes(UNREAD_BYTES))
             plain.recv_bytes()
@@ -142,6 +147,64 @@ def test_items_that_a_plain_reader_never_loads_do_not_block_the_writer(duplex):
     assert mp.stats().live_bytes > 3 * UNREAD_BYTES  # that reader may yet load them
     mp.configure(grace=0)
     wait_for_live_bytes(0)
+
+
+@both_kinds
+def test_program_without_the_package_can_be_given_the_descriptor(duplex):
+    reader, writer = mp.Pipe(duplex)
+    program = f"from multiprocessing.connection import Connection; print(len(Connection({reader.fileno()}).recv()))"
+    with subprocess.Popen(
+        [sys.executable, "-IS", "-c", program], pass_fds=[reader.fileno()], stdout=subprocess.PIPE
+    ) as child:
+        writer.send(bytes(MIB))
+        assert child.stdout.read() == b"%d\n" % MIB
+
+
+def hand_out_the_descriptor_and_die(reader, carrier):
+    reduction.send_handle(carrier, reader.fileno(), os.getppid())
+    die()
+
+
+def test_items_outlast_the_death_of_a_reader_that_has_handed_out_its_descriptor(fork):
+    (reader, writer), (near, far) = fork.Pipe(), fork.Pipe()
+    writer.send(bytes(MIB))
+    finish(start(fork, hand_out_the_descriptor_and_die, reader, far), exitcode=-9)
+    reader.close()
+    mp.empty_cache()
+    with Connection(reduction.recv_handle(near)) as plain:
+        assert plain.recv() == bytes(MIB)
+
+
+@both_kinds
+def test_reader_that_only_selects_on_its_descriptor_has_the_pool_from_its_first_read(duplex):
+    reader, writer = mp.Pipe(duplex)
+    for size in 20_000, MIB, MIB:
+        assert select.select([reader], [], [], 0)[0] == []
+        writer.send(bytes(size))
+        assert reader.recv() == bytes(size)
+    assert mp.stats().fallback_reasons == {"item_not_pooled": 1}
+
+
+@both_kinds
+def test_writer_that_must_not_block_is_refused_when_it_is_too_far_ahead(duplex):
+    reader, writer = mp.Pipe(duplex)
+    os.set_blocking(writer.fileno(), False)
+    writer.send(bytes(UNREAD_BYTES))
+    with pytest.raises(BlockingIOError):
+        writer.send([torch.ones(3), bytes(MIB)])
+    assert (len(reader.recv()), reader.poll()) == (UNREAD_BYTES, False)
+    wait_for_live_bytes(0)
+
+
+def test_writer_that_is_ahead_sees_its_reader_shut_down():
+    reader, writer = mp.Pipe()
+    with socket.socket(fileno=os.dup(reader.fileno())) as same:
+        writer.send(None)
+        reader.recv()
+        writer.send(bytes(UNREAD_BYTES))
+        same.shutdown(socket.SHUT_RD)
+        with pytest.raises(BrokenPipeError):
+            writer.send(bytes(MIB))
 
 
 def test_descriptors_still_cross_between_items():

@@ -2,6 +2,9 @@
 
 import multiprocessing.pool
 import os
+import pickle
+import random
+import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -42,6 +45,57 @@ def test_sender_of_such_an_item_goes_on_if_its_reader_is_killed(fork):
     reader = start(fork, queue.get)
     queue.put([KillsItsReader(), bytes(8 * MIB)])
     finish(reader, exitcode=-9)
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_sender_of_such_an_item_goes_on_while_its_reader_keeps_the_error(fork):
+    mp.configure(limit=4 * MIB)
+    queue = fork.SimpleQueue()
+    writer = start(fork, queue.put, [FailsToLoad(), bytes(8 * MIB)])
+    with pytest.raises(ValueError, match="no number") as caught:
+        queue.get()
+    finish(writer)
+    assert caught.tb is not None
+
+
+def test_raw_bytes_and_items_can_be_received_as_each_other():
+    queue = mp.SimpleQueue()
+    for raw in b"", b"no pickle", pickle.dumps("item"):
+        queue._writer.send_bytes(raw)
+    queue.put([1])
+    assert [queue._reader.recv_bytes(), queue._reader.recv_bytes(), queue.get()] == [b"", b"no pickle", "item"]
+    assert pickle.loads(queue._reader.recv_bytes()) == [1]
+
+
+def get_under_interrupts():
+    rng, queue, armed, interrupts = random.Random(1), mp.SimpleQueue(), False, 0
+
+    def interrupt(*_):
+        if armed:
+            raise TimeoutError
+
+    signal.signal(signal.SIGALRM, interrupt)
+    while interrupts < 2000:
+        queue.put("item")
+        got = None
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-5))
+            got = queue.get()
+            armed = False
+        except TimeoutError:
+            armed, interrupts = False, interrupts + 1
+        assert (got is None) != queue.empty()
+        if got is None:
+            queue.get()
+
+
+def test_signal_anywhere_in_get_loses_no_item(fork):
+    finish(start(fork, get_under_interrupts))
 
 
 def test_full_pool_holds_the_writer_of_small_items_back(fork):

@@ -18,8 +18,9 @@ from support import MIB, PATIENCE_S
 
 import zerolink_mp as mp
 
-SIMPLE = ["?", "i1", "u2", "i4", "i8", "f2", "f4", "f8", "c8", "S3", "U2", "M8[s]", "m8[ms]"]
+SIMPLE = ["?", "i1", "u2", "i4", "i8", "q", "f2", "f4", "f8", "g", "c8", "S3", "U2", "M8[s]", "m8[ms]"]
 DTYPES = [np.dtype(code).newbyteorder(order) for code in SIMPLE for order in "<>"] + [
+    *map(np.dtype, SIMPLE),  # NumPy's own objects, which take a shorter way than equal ones
     np.dtype(object),
     np.dtype([("a", "<i2"), ("b", "<f4")]),
     np.dtype([("a", ">i2"), ("b", "<f4", (2,))]),
@@ -70,7 +71,7 @@ def describe(array):
     flags = [array.flags[name] for name in ("C", "F", "WRITEABLE", "ALIGNED")]
     strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     owns_small = array.nbytes <= 1000 and array.flags.owndata
-    return type(array), array.dtype, array.dtype.metadata, array.shape, strides, flags, owns_small
+    return type(array), array.dtype, array.dtype.char, array.dtype.metadata, array.shape, strides, flags, owns_small
 
 
 def test_array_arrives_as_through_the_standard_queue():

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from support import MIB, PATIENCE_S, finish, run_script, send_to_self, start, wait_for_live_bytes
 
@@ -50,6 +51,7 @@ def test_every_view_arrives_as_the_same_memory(way):
     views = [array, array.T, array[::-2, 3:], array[2, 3, ...], array.view(">i2"), array.view("i4,f4")["f1"]]
     views += [array.view("M8[s]"), np.broadcast_to(array[0], (3, 40)), sliding_window_view(array[1], 3)]
     views += [np.asarray(memoryview(array[1])), array.diagonal(), array.reshape(-1), array.view(np.recarray)]
+    views += [array.view([("row", "f8", 40)])[1, 0]["row"]]
     arrived = WAYS[way](views)
     assert list(map(traits, arrived)) == list(map(traits, views))
     assert traits(WAYS[way](arrived[0][1:])) == traits(array[1:])
@@ -76,6 +78,36 @@ def test_another_process_writes_to_it_and_can_leave_one_behind(quick_ctx):
     array, queue = numbers(), quick_ctx.Queue()
     finish(start(quick_ctx, fill_and_answer, array[1], queue))
     assert (array[:3, 0].tolist(), queue.get(timeout=PATIENCE_S).tolist()) == ([0, 7, 80], [8] * 3)
+
+
+def fill(row):
+    row[:] = 7
+    return row
+
+
+def test_workers_of_a_pool_fill_it_in_place(fork):
+    array = numbers()
+    with fork.Pool(2) as pool:
+        assert list(map(traits, pool.map(fill, array[1:]))) == list(map(traits, array[1:]))
+    assert array[:, 0].tolist() == [0] + [7] * 5
+
+
+def test_what_is_published_or_listed_is_a_snapshot():
+    array = numbers()
+    listed = mp.SharedList([array.T])
+    with mp.publish("numbers", {"array": array}):
+        array[:] = -1
+        assert np.array_equal(mp.attach("numbers")["array"], numbers()) and np.array_equal(listed[0], numbers().T)
+
+
+class Digits(bytearray):
+    base = property(lambda self: self)
+
+
+def test_base_of_a_foreign_buffer_is_not_followed():
+    mp.empty_array(1)
+    sent = [np.ndarray(MIB, np.uint8, Digits(MIB)), torch.ones(3)]
+    assert not by_queue(mp.Queue(), sent)[0].any()
 
 
 def test_the_last_view_keeps_the_block():

@@ -2,7 +2,8 @@
 
 Each direction has a scope, which owns the tickets of all that is unread. Only the ends that can read hold it, so an
 item lasts as long as it would in the kernel's buffer. A writer knows the scope's name, and claims it for one send.
-Where that fails, any reader that is left is no end of ours, and items go the standard way.
+Where that fails, any reader that is left is no end of ours, and items go the standard way. So they do while the scope
+is sealed: from when a reader's descriptor is handed out, to a program that may lack the pool, until an end of ours reads.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import select
 import selectors
 import sys
 import termios
-from multiprocessing import connection
+from multiprocessing import connection, reduction
 from typing import Any
 
 from .._base import handlers, tracing
@@ -33,7 +34,12 @@ _standard: Any = connection  # for its private names
 
 # The longest bodies that the standard Connection writes in one call, and that the kernel takes whole or not at all.
 _SOCKET_BYTES, _FIFO_BYTES = 16384, select.PIPE_BUF - 4
+_FEW_TENSORS = 4  # with more, our pickle may be longer than torch's, and so would fill the descriptor sooner
 _SCOPE_BYTES = 8  # for the C code to note how far a FIFO has been read. A census knows a pipe's scope by them
+_TENSOR_WEIGHTS = {
+    is_socket: pressure.weight(pressure.OTHER_TENSOR_BYTES, pressure.SOCKET_BYTES if is_socket else pressure.FIFO_BYTES)
+    for is_socket in (False, True)
+}
 
 # The frame that names a block is a pickle of `load(handle)`, so that a plain Connection can receive the item too.
 _HANDLE_BYTES = 56
@@ -93,7 +99,7 @@ class Connection(connection.Connection):
     _exposed_in = 0
     """The process that has had the descriptor, and so may have made a reader that we know nothing about."""
     _ahead_bytes = 0
-    """No less than what this end has sent through the pool and is still unread."""
+    """No less than what this end has sent through the pool and is still unread, with its tensors' weights."""
 
     def send(self, obj: Any) -> None:
         if self._handle is None or not self._writable:
@@ -103,6 +109,8 @@ class Connection(connection.Connection):
         body, may_be_sent = parts[0], False
         try:
             if len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
+                body = self._shorten(parts, owner)
+            elif len(owner.handles) > _FEW_TENSORS and owner.scope is not None:
                 body = self._shorten(parts, owner)
             if owner.scope is not None and native.is_sealed(owner.scope):  # since we claimed it
                 native.seal_scope(owner.scope)
@@ -124,7 +132,7 @@ class Connection(connection.Connection):
                 if self._ahead_bytes >= pressure.UNREAD_BYTES and not self._has_room(owner):
                     pressure.wait_until(functools.partial(self._has_room, owner), self._handle)
                 message = native.new_message(scope, parts)
-                self._ahead_bytes += message.nbytes
+                self._ahead_bytes += message.nbytes + len(owner.handles) * _TENSOR_WEIGHTS[self._is_socket]
                 owner.handles.append(handle := message.offer(b"", scope))
                 return _BEFORE_HANDLE + handle + _AFTER_HANDLE
             except PoolExhaustedError:
@@ -136,7 +144,8 @@ class Connection(connection.Connection):
 
     def _has_room(self, owner: Any) -> bool:
         """Where there is none, it raises what a write to a full descriptor would."""
-        self._ahead_bytes = min(self._ahead_bytes, native.unread_bytes(owner.scope))
+        unread_bytes = native.unread_bytes(owner.scope, 0, _TENSOR_WEIGHTS[self._is_socket])
+        self._ahead_bytes = min(self._ahead_bytes, unread_bytes)
         if self._ahead_bytes < pressure.UNREAD_BYTES:
             return True
         # The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too.
@@ -183,6 +192,9 @@ class Connection(connection.Connection):
         return body if self._scope is None else native.move_to_outbox(self._scope, body)  # type: ignore[no-any-return]
 
     def _read_frame(self, short_bytes: int, most_bytes: int | None = None) -> bytes | io.BytesIO | None:
+        if self._scope is not None and native.is_sealed(self._scope):
+            self._exposed_in = os.getpid()  # so that closing this end seals it again
+            native.unseal_scope(self._scope)
         found = native.read_frame(self._handle, short_bytes, None if self._is_socket else self._scope)
         if isinstance(found, bytes):
             return found
@@ -191,7 +203,9 @@ class Connection(connection.Connection):
         return None if most_bytes is not None and size > most_bytes else read(size)
 
     def fileno(self) -> int:
-        if (caller := sys._getframe().f_back) is None or caller.f_globals is not vars(selectors):
+        only_waits = (caller := sys._getframe().f_back) is not None and caller.f_globals is vars(selectors)
+        if not only_waits and self._scope is not None and self._exposed_in != os.getpid():
+            native.seal_scope(self._scope)
             self._exposed_in = os.getpid()
         return super().fileno()
 
@@ -211,9 +225,7 @@ class Connection(connection.Connection):
 def _reduce(owner: Owner, end: Connection) -> Reduced:
     if not owner.may_pool:
         return end.__reduce__()
-    exposed_in = end._exposed_in
-    _, arguments = _standard.reduce_connection(end)
-    end._exposed_in = exposed_in
+    arguments = reduction.DupFd(connection.Connection.fileno(end)), end.readable, end.writable
     return rebuild, (arguments, end._is_socket, None if end._scope is None else owner.keep(end._scope), end._far_scope)
 
 

@@ -12,7 +12,18 @@ from .._base.extension import native
 UNREAD_BYTES = 16 << 20
 """A large item waits while this much is unread. Below that, one of any size goes through."""
 
+FIFO_BYTES, SOCKET_BYTES = 64 << 10, 256 << 10
+"""No less than what the descriptor of a standard channel holds."""
+
+FIRST_TENSOR_BYTES, OTHER_TENSOR_BYTES = 192, 32
+"""Less than what the tensors of one item take in torch's pickle of it."""
+
 _SHORTEST_NS, _LONGEST_NS = 50_000, 50_000_000
+
+
+def weight(pickled_bytes: int, buffer_bytes: int) -> int:
+    """A standard channel's buffer also bounds its unread tensors. So one counts for the same share of our limit."""
+    return UNREAD_BYTES * pickled_bytes // buffer_bytes
 
 
 def wait_until(has_room: Callable[[], bool], write_end: int) -> None:

@@ -7,20 +7,22 @@ import os
 import queue
 import threading
 from multiprocessing import context, reduction
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base import handlers
+from .._base.calls import Call
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._codec import Block, Message, Owner, encode_in_parts, standard
 from . import ends, pressure, spill
 
-# What the standard queue's pipe holds, in which no item takes under 8 bytes. No program can count on more.
-_PIPE_BYTES = 64 << 10
-_UNREAD_ITEMS = _PIPE_BYTES // 8
-# That pipe also keeps a writer from filling the memory with tensors. Torch pickles the first in a message as over 192
-# bytes, and any other as over 32. Here they count for the same share of our limit.
-_TENSOR_WEIGHTS = [pressure.UNREAD_BYTES * nbytes // _PIPE_BYTES for nbytes in (192, 32)]
+_standard: Any = multiprocessing.queues  # for its private names
+
+_UNREAD_ITEMS = pressure.FIFO_BYTES // 8  # no item takes less in the standard queue, so no program can count on more
+_TENSOR_WEIGHTS = [
+    pressure.weight(nbytes, pressure.FIFO_BYTES)
+    for nbytes in (pressure.FIRST_TENSOR_BYTES, pressure.OTHER_TENSOR_BYTES)
+]
 _PUTS_PER_CHECK = 32  # counting what is unread walks the queue, so small items share one count
 _SMALL_BYTES = 16 << 10
 
@@ -45,10 +47,16 @@ class _Message(Message):
     is_delegated = Owner.is_delegated  # the standard Pool sends from a thread of its own
 
 
-class _Raw(NamedTuple):
-    """What `send_bytes` was given."""
+class _Thread(threading.local):
+    raw: list[bytes] | None = None
+    """While this thread is in `recv_bytes`, the place for what `send_bytes` was given."""
 
-    data: bytes
+
+_thread = _Thread()
+
+
+def _loads(data: bytes) -> Any:
+    return _standard._ForkingPickler.loads(data) if _thread.raw is None else _thread.raw.append(data)
 
 
 class _Reader(ends.Reader):
@@ -69,19 +77,21 @@ class _Reader(ends.Reader):
             pass
         return True
 
-    def _take(self) -> Any:
+    def recv(self) -> Any:
+        """It calls nothing once it has the item, since a signal handler that raised after a call would lose that."""
         item = self._taken.pop() if self._taken else self._channel[None]
         while item is spill.ABSENT:
             item = self._channel[None]
         return item
 
-    def recv(self) -> Any:
-        item = self._take()
-        return reduction.ForkingPickler.loads(item.data) if type(item) is _Raw else item
-
     def recv_bytes(self) -> bytes:
-        item = self._take()
-        return item.data if type(item) is _Raw else bytes(reduction.ForkingPickler.dumps(item))
+        raw: list[bytes] = []
+        try:
+            _thread.raw = raw
+            item = self.recv()
+        finally:
+            _thread.raw = None
+        return raw[0] if raw else bytes(_standard._ForkingPickler.dumps(item))
 
     def close(self) -> None:
         channel, self._channel = self._channel, _CLOSED
@@ -95,13 +105,13 @@ class _Writer(ends.Writer):
     _unchecked_puts = 0
 
     def send(self, obj: Any) -> None:
-        if standard.is_unaltered():
+        if standard.is_unaltered(_standard):
             self._send_pickled(obj)
         else:
-            self.send_bytes(reduction.ForkingPickler.dumps(obj))
+            self.send_bytes(_standard._ForkingPickler.dumps(obj))
 
     def send_bytes(self, data: Any) -> None:
-        self._send_pickled(_Raw(bytes(data)))
+        self._send_pickled(Call(_loads, bytes(data)))
 
     def prepare(self) -> native.Channel:
         """Returns the channel once it has room for another item."""
@@ -122,7 +132,7 @@ class _Writer(ends.Writer):
             if len(parts) > 1 or len(parts[0]) > _SMALL_BYTES:
                 self._wait_for_room()
             if not _try_put(channel, parts, message):
-                self._wait_until_below(_PIPE_BYTES)  # what is read meanwhile may make room
+                self._wait_until_below(pressure.FIFO_BYTES)  # what is read meanwhile may make room
                 if not _try_put(channel, parts, message):
                     spill.put(channel, parts, message.leases)
         except Exception as error:
@@ -184,7 +194,7 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
     def put(self, obj: Any) -> None:
         try:
             # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
-            if standard.is_unaltered() and self._writer.prepare().put_if_plain(obj, None):
+            if standard.is_unaltered(_standard) and self._writer.prepare().put_if_plain(obj, None):
                 return
         except PoolExhaustedError:
             pass  # if that was for the message and not for a tensor, there is another way

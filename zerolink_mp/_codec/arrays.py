@@ -18,6 +18,8 @@ def reduce(owner: object, array: Any) -> Any:
     if type(array) is not (ndarray := sys.modules["numpy"].ndarray) or not (dtype := array.dtype).isnative:
         return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     if array.nbytes <= _OWNING_BYTES:
+        if pickle.DEFAULT_PROTOCOL >= 5:
+            return array.__reduce_ex__(5)
         # NumPy's own state, for an empty array that is made without looking up a helper.
         return ndarray, (0,), array.__reduce__()[2]
     if not (flags := array.flags).forc and dtype.kind in "biufc" and pickle.DEFAULT_PROTOCOL < 5:

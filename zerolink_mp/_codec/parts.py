@@ -41,9 +41,12 @@ def _pickling_only_reads(cls: type) -> bool:
 
 def _owns_memory(part: Any) -> bool:
     source: Any = memoryview(part).obj
-    while (base := getattr(source, "base", None)) is not None:
-        source = base
-    return type(source) is bytearray or getattr(getattr(source, "flags", None), "owndata", False)
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while isinstance(source, ndarray):
+        if source.base is None:
+            return bool(source.flags.owndata)
+        source = source.base
+    return type(source) is bytearray
 
 
 class _Parts(dict[type, Callable[[Any], Any]]):
@@ -128,6 +131,8 @@ def encode_in_parts(obj: object, owner: Owner) -> list[Any]:
     except BaseException:
         owner.discard()
         raise
+    finally:
+        owner.whole = None
     return file.parts
 
 

@@ -44,7 +44,7 @@ def rebuild(handle: bytes, writeable: bool, *layout: Any) -> Any:
 
 
 def _lease_under(array: Any) -> native.Lease | None:
-    """A view by way of a memoryview, or from ``as_strided``, has a link in its chain that is no array.
+    """A view by way of a memoryview or a record, or from ``as_strided``, has a link in its chain that is no array.
 
     The chain may end at any object with a buffer, whose own attribute `base` could mean anything.
     """
@@ -52,7 +52,7 @@ def _lease_under(array: Any) -> native.Lease | None:
     while type(source) is not _Memory:
         if type(source) is memoryview:
             source = source.obj
-        elif isinstance(source, numpy.ndarray) or type(source).__module__.startswith("numpy."):
+        elif isinstance(source, numpy.ndarray | numpy.void) or str(type(source).__module__).startswith("numpy."):
             source = getattr(source, "base", None)
         else:
             return None

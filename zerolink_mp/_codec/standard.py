@@ -120,10 +120,15 @@ def _dumps_of_a_library(cls: Any, obj: object, *arguments: Any, **keywords: Any)
 _installed_dumps: Any = classmethod(_dumps)
 
 
-def is_unaltered() -> bool:
-    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, its code must run."""
-    own = vars(_connection._ForkingPickler)  # torch.compile would misjudge the identity of a bound method's function
+def is_unaltered(module: Any = _connection) -> bool:
+    """Whether a channel may pickle by itself. If a library has changed ForkingPickler, its code must run.
+
+    `module` is that of the standard channel, where a library may also have put another class in its place.
+    """
+    own = vars(module._ForkingPickler)  # torch.compile would misjudge the identity of a bound method's function
     if own.get("dumps") is not _installed_dumps or own.get("__init__") is not _standard_init:
+        return False
+    if "reducer_override" in own or "persistent_id" in own:
         return False
     dump: Any = own.get("dump")
     return dump is _dump or (getattr(dump, "__globals__", None) is vars(tracing) and dump.__wrapped__ is _dump)
