@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import pickle
 import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -43,6 +44,8 @@ def unaligned(array):
 
 LAYOUTS = {
     "C": lambda array: array,
+    "owning": np.copy,
+    "owning Fortran": lambda array: array.copy("F"),
     "Fortran": np.asfortranarray,
     "permuted": lambda array: np.moveaxis(array, 0, -1),
     "every other": lambda array: array[::2],
@@ -87,6 +90,26 @@ def test_array_arrives_as_through_the_standard_queue():
         assert np.array_equal(ours, array)
 
     check()
+
+
+@pytest.mark.parametrize("shape", [(1 << 16,), (1, 1 << 16, 1), (2, 3, 20_000)])
+def test_new_array_arrives_alone_as_it_does_in_a_list(shape):
+    queue = mp.Queue()
+    for dtype in DTYPES:
+        array = (np.arange(math.prod(shape)) % 97).reshape(shape).astype(dtype)
+        queue.put(array)
+        queue.put([array])
+        alone, (listed,) = queue.get(), queue.get()
+        assert describe(alone) == describe(listed) and np.array_equal(alone, array)
+
+
+@pytest.mark.parametrize("table", [copyreg.dispatch_table, ForkingPickler._extra_reducers], ids=["copyreg", "forking"])
+@pytest.mark.parametrize("size", [1, MIB])
+def test_programs_own_reducer_for_arrays_is_used(table, size, monkeypatch):
+    monkeypatch.setitem(table, np.ndarray, lambda array: (int, (array.size,)))
+    queue = mp.Queue()
+    queue.put(np.ones(size))
+    assert queue.get() == size
 
 
 @pytest.mark.skipif(pickle.DEFAULT_PROTOCOL >= 5, reason="here the standard queue keeps the byte order too")

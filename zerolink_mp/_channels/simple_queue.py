@@ -106,12 +106,12 @@ class _Writer(ends.Writer):
 
     def send(self, obj: Any) -> None:
         if standard.is_unaltered(_standard):
-            self._send_pickled(obj)
+            self.put_pickled(self.prepare(), obj)
         else:
             self.send_bytes(_standard._ForkingPickler.dumps(obj))
 
     def send_bytes(self, data: Any) -> None:
-        self._send_pickled(Call(_loads, bytes(data)))
+        self.put_pickled(self.prepare(), Call(_loads, bytes(data)))
 
     def prepare(self) -> native.Channel:
         """Returns the channel once it has room for another item."""
@@ -125,8 +125,7 @@ class _Writer(ends.Writer):
             self._wait_for_room()
         return channel
 
-    def _send_pickled(self, obj: Any) -> None:
-        channel = self.prepare()
+    def put_pickled(self, channel: native.Channel, obj: Any) -> None:
         parts = encode_in_parts(obj, message := _Message(channel.lease.pool))
         try:
             if len(parts) > 1 or len(parts[0]) > _SMALL_BYTES:
@@ -192,10 +191,13 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
         return self._reader.recv()
 
     def put(self, obj: Any) -> None:
+        if not standard.is_unaltered(_standard):
+            return self._writer.send(obj)
+        channel = self._writer.prepare()
         try:
             # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
-            if standard.is_unaltered(_standard) and self._writer.prepare().put_if_plain(obj, None):
+            if channel.put_if_plain(obj, None):
                 return
         except PoolExhaustedError:
             pass  # if that was for the message and not for a tensor, there is another way
-        self._writer.send(obj)
+        self._writer.put_pickled(channel, obj)

@@ -7,6 +7,9 @@ from typing import Any
 from .kinds import register
 
 _OWNING_BYTES = 1000  # up to this size, NumPy unpickles an array into memory of its own
+_BORROWED_BYTES = 64 << 10  # from this size, the pickler too leaves a buffer as a part of its own
+_BEFORE_SHAPE = pickle.PROTO + b"\5" + pickle.GLOBAL + b"numpy\nndarray\n" + pickle.MARK
+_AFTER_BYTES = pickle.TUPLE3 + pickle.REDUCE + pickle.STOP
 
 
 def reduce(owner: object, array: Any) -> Any:
@@ -31,6 +34,20 @@ def reduce(owner: object, array: Any) -> Any:
     return array.__reduce_ex__(5)
 
 
+def _shortcut(array: Any) -> list[Any] | None:
+    """The pickle that `reduce` leads to, for an array that was just made.
+
+    Making it has emptied the CPU's caches, so a Pickler would take half as long as the copy of a megabyte.
+    """
+    if array.nbytes < _BORROWED_BYTES or not _is_number(dtype := array.dtype):
+        return None
+    if not ((flags := array.flags).owndata and flags.c_contiguous and flags.writeable):
+        return None
+    shape = (pickle.INT + b"%d\n") * array.ndim % array.shape + pickle.TUPLE
+    rest = pickle.UNICODE + dtype.str.encode() + b"\n" + pickle.BYTEARRAY8 + array.nbytes.to_bytes(8, "little")
+    return [_BEFORE_SHAPE + shape + rest, array, _AFTER_BYTES]
+
+
 def _is_number(dtype: Any) -> bool:
     """Whether the dtype's string says all about it. Its full pickle would take longer than a small array's bytes."""
     return dtype.isbuiltin == 1 and dtype.kind in "biufc"  # type: ignore[no-any-return]
@@ -39,4 +56,4 @@ def _is_number(dtype: Any) -> bool:
 def install() -> None:
     """Torch has imported NumPy by now, if it is installed."""
     if (numpy := sys.modules.get("numpy")) is not None:
-        register(numpy.ndarray, send_on_queue=reduce)
+        register(numpy.ndarray, send_on_queue=reduce, shortcut=_shortcut)

@@ -19,6 +19,7 @@ another library's pickler. That names no owner, so the outbox is used."""
 senders: dict[object, Reducer] = {}
 """The `send` reducer that each known entry of that table stands for."""
 by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
+shortcuts: dict[type, Callable[[Any], list[Any] | None]] = {}
 classes: tuple[type, ...] = ()
 """The keys of `entries`, in a form that another thread's `register` does not change under a loop."""
 
@@ -37,18 +38,20 @@ def register(
     in_place_of: object = None,
     yields: bool = False,
     send_on_queue: Reducer | None = None,
+    shortcut: Callable[[Any], list[Any] | None] | None = None,
     split: Reducer | None = None,
     store: Reducer | None = None,
 ) -> None:
     """Makes `cls` a kind. Where a reducer is left out, its objects are pickled as usual.
 
-    The last three reducers also get the subclasses of `cls`, and may return NotImplemented for ordinary pickling.
+    All reducers but `send` also get the subclasses of `cls`, and may return NotImplemented for ordinary pickling.
 
     Args:
         send: For any channel. It calls ``owner.keep`` on each block to be shared, or returns Blocks or tensors.
         in_place_of: Another library's entry for ForkingPickler. Wherever that is found, `send` is used instead.
         yields: Whether any other entry that ForkingPickler already has for `cls` stays there.
         send_on_queue: Takes the place of `send` on our own queues and pipes, which pickle with protocol 5.
+        shortcut: For an object that is the whole item there. It returns the parts of its pickle, or else None.
         split: For `publish` and Ray. Only a Block or a bare tensor may go to ``owner.set_aside``. Most kinds just
             return those among their arguments, and the same reducer then serves as `send`.
         store: For a SharedList. It puts the memory's bytes into the pickle.
@@ -56,6 +59,8 @@ def register(
     global classes
     if yields:
         _yielding.add(cls)
+    if shortcut is not None:
+        shortcuts[cls] = shortcut
     if send is not None:
         entries[cls] = functools.partial(_send_by_outbox, send)
         senders.update({entry: send for entry in (entries[cls], in_place_of) if entry})

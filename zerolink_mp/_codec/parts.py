@@ -14,7 +14,7 @@ from typing import Any
 
 from .._base import tracing
 from . import attributes
-from .kinds import by_way, forking_table, senders
+from .kinds import by_way, forking_table, senders, shortcuts
 from .owners import Owner
 
 _PROTOCOL = 5
@@ -117,8 +117,14 @@ class _Pickler(pickle.Pickler):
     __slots__ = ()
 
 
+def _has_foreign_reducer(cls: type) -> bool:
+    return cls in copyreg.dispatch_table or (cls in forking_table and forking_table[cls] not in senders)
+
+
 def encode_in_parts(obj: object, owner: Owner) -> list[Any]:
     """The pickle as buffers that are yet to be joined. After a failure the owner keeps nothing."""
+    if (cls := type(obj)) in shortcuts and not _has_foreign_reducer(cls) and (parts := shortcuts[cls](obj)):
+        return parts
     file = _Parts()
     file.owner, file.parts, file.borrowed, owner.whole = owner, [], [], obj
     pickler = _Pickler(file, _PROTOCOL)
