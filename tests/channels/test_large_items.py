@@ -211,6 +211,17 @@ def test_ctrl_c_ends_a_blocked_send_and_a_blocked_receive_and_harms_nothing(kind
     wait_for_live_bytes(0)
 
 
+def test_bytearray_arrives_as_it_was_pickled_although_another_thread_resizes_it(kind):
+    line, buffer = Line(kind), bytearray(MIB)
+
+    line.send(bytes(UNREAD_BYTES))
+    (sender := threading.Thread(target=line.send, args=[buffer])).start()
+    asleep(sender.native_id)
+    buffer[:] = b"\1" * 2 * MIB
+    assert len(line.recv()) == UNREAD_BYTES and line.recv() == bytes(MIB)
+    sender.join()
+
+
 def test_item_that_the_pool_has_no_room_for_still_arrives_and_is_counted(kind):
     mp.configure(limit=4 * MIB)
     line, array, tensor = Line(kind), np.asfortranarray(np.arange(1.0 * MIB).reshape(512, -1)), torch.ones(3)

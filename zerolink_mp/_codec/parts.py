@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import copyreg
 import functools
 import io
@@ -63,7 +64,12 @@ class _Parts(dict[type, Callable[[Any], Any]]):
     """Indices into `parts`."""
 
     def write(self, part: Any) -> None:
-        if type(part) is not bytes:
+        if type(part) is bytearray and _thread._count():
+            # The standard channels read it in one step, so another thread may change or resize it at any time. It may
+            # have done so since the pickler wrote the length, at the end of the last part.
+            part = bytes(part)
+            self.parts[-1] = self.parts[-1][:-8] + len(part).to_bytes(8, "little")
+        elif type(part) is not bytes:
             self.borrowed.append(len(self.parts))
             self.clear()
         self.parts.append(part)
