@@ -3,7 +3,8 @@
 Each direction has a scope, which owns the tickets of all that is unread. Only the ends that can read hold it, so an
 item lasts as long as it would in the kernel's buffer. A writer knows the scope's name, and claims it for one send.
 Where that fails, any reader that is left is no end of ours, and items go the standard way. So they do while the scope
-is sealed: from when a reader's descriptor is handed out, to a program that may lack the pool, until an end of ours reads.
+is sealed: a reader's descriptor was handed out, perhaps to a program without the pool, and no end of ours has read
+since.
 """
 
 from __future__ import annotations
@@ -108,9 +109,8 @@ class Connection(connection.Connection):
         parts = encode_in_parts(obj, owner) if standard.is_unaltered() else [_standard._ForkingPickler.dumps(obj)]
         body, may_be_sent = parts[0], False
         try:
-            if len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES):
-                body = self._shorten(parts, owner)
-            elif len(owner.handles) > _FEW_TENSORS and owner.scope is not None:
+            is_long = len(parts) > 1 or len(body) > (_SOCKET_BYTES if self._is_socket else _FIFO_BYTES)
+            if is_long or (owner.scope is not None and len(owner.handles) > _FEW_TENSORS):
                 body = self._shorten(parts, owner)
             if owner.scope is not None and native.is_sealed(owner.scope):  # since we claimed it
                 native.seal_scope(owner.scope)
@@ -189,7 +189,7 @@ class Connection(connection.Connection):
             body = body.getvalue()
         elif len(body) == _NAMING_BYTES:
             body = bytes(_message_named_by(body) or body)
-        return body if self._scope is None else native.move_to_outbox(self._scope, body)  # type: ignore[no-any-return]
+        return body if self._scope is None else native.move_to_outbox(self._scope, body)
 
     def _read_frame(self, short_bytes: int, most_bytes: int | None = None) -> bytes | io.BytesIO | None:
         if self._scope is not None and native.is_sealed(self._scope):

@@ -50,7 +50,7 @@ def _shortcut(array: Any) -> list[Any] | None:
 
 def _is_number(dtype: Any) -> bool:
     """Whether the dtype's string says all about it. Its full pickle would take longer than a small array's bytes."""
-    return dtype.isbuiltin == 1 and dtype.kind in "biufc"  # type: ignore[no-any-return]
+    return dtype.isbuiltin == 1 and dtype.kind in "biufc"
 
 
 def install() -> None:
