@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import pickle
 import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ from support import MIB, PATIENCE_S
 
 import zerolink_mp as mp
 
-SIMPLE = ["?", "i1", "u2", "i4", "i8", "f2", "f4", "f8", "c8", "S3", "U2", "M8[s]", "m8[ms]"]
+SIMPLE = ["?", "i1", "u2", "i4", "i8", "q", "f2", "f4", "f8", "g", "c8", "S3", "U2", "M8[s]", "m8[ms]"]
 DTYPES = [np.dtype(code).newbyteorder(order) for code in SIMPLE for order in "<>"] + [
+    *map(np.dtype, SIMPLE),  # NumPy's own objects, which take a shorter way than equal ones
     np.dtype(object),
     np.dtype([("a", "<i2"), ("b", "<f4")]),
     np.dtype([("a", ">i2"), ("b", "<f4", (2,))]),
@@ -42,6 +44,8 @@ def unaligned(array):
 
 LAYOUTS = {
     "C": lambda array: array,
+    "owning": np.copy,
+    "owning Fortran": lambda array: array.copy("F"),
     "Fortran": np.asfortranarray,
     "permuted": lambda array: np.moveaxis(array, 0, -1),
     "every other": lambda array: array[::2],
@@ -70,7 +74,7 @@ def describe(array):
     flags = [array.flags[name] for name in ("C", "F", "WRITEABLE", "ALIGNED")]
     strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     owns_small = array.nbytes <= 1000 and array.flags.owndata
-    return type(array), array.dtype, array.dtype.metadata, array.shape, strides, flags, owns_small
+    return type(array), array.dtype, array.dtype.char, array.dtype.metadata, array.shape, strides, flags, owns_small
 
 
 def test_array_arrives_as_through_the_standard_queue():
@@ -86,6 +90,26 @@ def test_array_arrives_as_through_the_standard_queue():
         assert np.array_equal(ours, array)
 
     check()
+
+
+@pytest.mark.parametrize("shape", [(1 << 16,), (1, 1 << 16, 1), (2, 3, 20_000)])
+def test_new_array_arrives_alone_as_it_does_in_a_list(shape):
+    queue = mp.Queue()
+    for dtype in DTYPES:
+        array = (np.arange(math.prod(shape)) % 97).reshape(shape).astype(dtype)
+        queue.put(array)
+        queue.put([array])
+        alone, (listed,) = queue.get(), queue.get()
+        assert describe(alone) == describe(listed) and np.array_equal(alone, array)
+
+
+@pytest.mark.parametrize("table", [copyreg.dispatch_table, ForkingPickler._extra_reducers], ids=["copyreg", "forking"])
+@pytest.mark.parametrize("size", [1, MIB])
+def test_programs_own_reducer_for_arrays_is_used(table, size, monkeypatch):
+    monkeypatch.setitem(table, np.ndarray, lambda array: (int, (array.size,)))
+    queue = mp.Queue()
+    queue.put(np.ones(size))
+    assert queue.get() == size
 
 
 @pytest.mark.skipif(pickle.DEFAULT_PROTOCOL >= 5, reason="here the standard queue keeps the byte order too")

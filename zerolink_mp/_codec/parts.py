@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import copyreg
 import functools
 import io
@@ -14,7 +15,7 @@ from typing import Any
 
 from .._base import tracing
 from . import attributes
-from .kinds import by_way, forking_table, senders
+from .kinds import by_way, forking_table, senders, shortcuts
 from .owners import Owner
 
 _PROTOCOL = 5
@@ -41,9 +42,12 @@ def _pickling_only_reads(cls: type) -> bool:
 
 def _owns_memory(part: Any) -> bool:
     source: Any = memoryview(part).obj
-    while (base := getattr(source, "base", None)) is not None:
-        source = base
-    return type(source) is bytearray or getattr(getattr(source, "flags", None), "owndata", False)
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while isinstance(source, ndarray):
+        if source.base is None:
+            return bool(source.flags.owndata)
+        source = source.base
+    return type(source) is bytearray
 
 
 class _Parts(dict[type, Callable[[Any], Any]]):
@@ -60,7 +64,12 @@ class _Parts(dict[type, Callable[[Any], Any]]):
     """Indices into `parts`."""
 
     def write(self, part: Any) -> None:
-        if type(part) is not bytes:
+        if type(part) is bytearray and _thread._count():
+            # The standard channels read it in one step, so another thread may change or resize it at any time. It may
+            # have done so since the pickler wrote the length, at the end of the last part.
+            part = bytes(part)
+            self.parts[-1] = self.parts[-1][:-8] + len(part).to_bytes(8, "little")
+        elif type(part) is not bytes:
             self.borrowed.append(len(self.parts))
             self.clear()
         self.parts.append(part)
@@ -114,8 +123,14 @@ class _Pickler(pickle.Pickler):
     __slots__ = ()
 
 
+def _has_foreign_reducer(cls: type) -> bool:
+    return cls in copyreg.dispatch_table or (cls in forking_table and forking_table[cls] not in senders)
+
+
 def encode_in_parts(obj: object, owner: Owner) -> list[Any]:
     """The pickle as buffers that are yet to be joined. After a failure the owner keeps nothing."""
+    if (cls := type(obj)) in shortcuts and not _has_foreign_reducer(cls) and (parts := shortcuts[cls](obj)):
+        return parts
     file = _Parts()
     file.owner, file.parts, file.borrowed, owner.whole = owner, [], [], obj
     pickler = _Pickler(file, _PROTOCOL)
@@ -128,6 +143,8 @@ def encode_in_parts(obj: object, owner: Owner) -> list[Any]:
     except BaseException:
         owner.discard()
         raise
+    finally:
+        owner.whole = None
     return file.parts
 
 
