@@ -39,8 +39,10 @@ typedef struct zl_mail {
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity);
 /* On ZL_OK a put has used up the mail's leases. It gives ZL_COLD rather than grow the pool for a short message. */
 zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail);
-/* `blocks` needs room for ZL_MAIL_BLOCKS. Further blocks get no lease; the message's tickets keep them. */
+/* `blocks` needs room for ZL_MAIL_BLOCKS. Further blocks get no lease; the message's tickets keep them. If `blocks` is
+ * NULL, only the message itself is mapped and leased. */
 zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail);
+zl_status_t zl_queue_clear(zl_port_t *port);                   /* drops the unread messages, without mapping them */
 zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message); /* back to the front; the caller keeps its lease */
 void zl_drop_mail(zl_pool_t *pool, const zl_mail_t *mail);     /* ends its leases */
 zl_status_t zl_queue_task_done(zl_port_t *port);

@@ -123,13 +123,14 @@ zl_status_t zl_queue_unget(zl_port_t *port, uint32_t message) {
 
 /* The message keeps its tickets for these blocks, so zl_queue_unget() has only to give the queue its ticket back. */
 static void lease_contents(zl_pool_t *pool, zl_mail_t *mail) {
-    uint32_t ticket = pool->blocks[mail->message].first;
+    uint32_t ticket = mail->blocks ? pool->blocks[mail->message].first : 0;
     for (mail->count = 0; ticket && mail->count < ZL_MAIL_BLOCKS; ticket = pool->tickets[ticket].next)
         zl_add_lease(pool, mail->blocks[mail->count++] = pool->tickets[ticket].block, 0);
 }
 
 /* Maps all of a message before it is taken, so that one which does not fit here stays in the queue. */
-static bool reach_message(zl_pool_t *pool, uint32_t message) {
+static bool reach_message(zl_pool_t *pool, uint32_t message, bool with_contents) {
+    if (!with_contents) return zl_reach_block(pool, message);
     ZL_FOR_EACH_TICKET (pool, message, ticket)
         if (!zl_reach_block(pool, pool->tickets[ticket].block)) return false;
     return zl_reach_block(pool, message);
@@ -177,7 +178,7 @@ zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(
     if (status) return status;
     uint32_t ticket = pool->blocks[port->queue].first;
     ZL_ASSERT(!queue->length == !ticket);
-    if (ticket && !ZL_WITH_ROOM(pool, reach_message(pool, pool->tickets[ticket].block))) {
+    if (ticket && !ZL_WITH_ROOM(pool, reach_message(pool, pool->tickets[ticket].block, mail->blocks))) {
         zl_unlock(pool);
         return ZL_NO_ADDRESSES;
     }
@@ -202,6 +203,22 @@ zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(
 }
 
 zl_status_t zl_queue_get(zl_port_t *port, zl_mail_t *mail) { return zl_queue_take(port, mail, NULL); }
+
+zl_status_t zl_queue_clear(zl_port_t *port) {
+    zl_pool_t *pool = port->pool;
+    zl_queue_t *queue = queue_of(port);
+    if (!zl_queue_length(port)) return ZL_OK;
+    zl_status_t status = zl_lock(pool);
+    if (status) return status;
+    for (; queue->length; zl_commit(pool)) {
+        ZL_SUB(pool, queue->length, 1);
+        zl_end_ticket(pool, pool->blocks[port->queue].first);
+    }
+    set_bell(port, queue);
+    zl_unlock_and_trim(pool);
+    announce(queue, ZL_WRITABLE);
+    return ZL_OK;
+}
 
 void zl_queue_restore(zl_port_t *port, uint32_t message) {
     ZL_ASSERT(port->pool->header->free_tickets);

@@ -26,9 +26,9 @@ static PyObject *put_numbered(PyObject *Py_UNUSED(module), PyObject *const *args
 static PyObject *take_numbered(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     zl_port_t *port = zl_expect_arguments(count, 2) ? zl_port_of(args[0]) : NULL;
     if (!port) return NULL;
-    uint32_t blocks[ZL_MAIL_BLOCKS];
+    /* Loading the pickle maps the blocks that it mentions, so one that does not fit here fails only its own task. */
     zl_mail_t mail;
-    mail.blocks = blocks;
+    mail.blocks = NULL;
     for (uint64_t waits = 0, last_epoch = 0;; waits++) {
         uint32_t epoch = zl_queue_epoch(port, ZL_READABLE);
         if (port->roused && atomic_exchange(&port->roused, false)) Py_RETURN_NONE;
@@ -44,7 +44,6 @@ static PyObject *take_numbered(PyObject *Py_UNUSED(module), PyObject *const *arg
         Py_END_ALLOW_THREADS
         last_epoch = epoch;
     }
-    while (mail.count) zl_release(port->pool, blocks[--mail.count]); /* the message's tickets keep them */
     return with_number(port->pool, mail.message);
 }
 
@@ -91,11 +90,8 @@ static PyObject *unget(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
 static PyObject *discard_unread(PyObject *Py_UNUSED(module), PyObject *channel) {
     zl_port_t *port = zl_port_of(channel);
     if (!port) return NULL;
-    uint32_t blocks[ZL_MAIL_BLOCKS];
-    zl_mail_t mail = {.blocks = blocks};
-    zl_status_t status;
-    while (!(status = zl_queue_get(port, &mail))) zl_drop_mail(port->pool, &mail);
-    return status == ZL_AGAIN ? Py_NewRef(Py_None) : zl_raise(status, port->pool);
+    zl_status_t status = zl_queue_clear(port);
+    return status ? zl_raise(status, port->pool) : Py_NewRef(Py_None);
 }
 
 int zl_install_tasks(PyObject *module) {

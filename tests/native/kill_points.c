@@ -216,6 +216,17 @@ static void judge_get(void) {
     EXPECT(unfinished + notes->done == 2 || (unfinished + notes->done == 3 && notes->done));
 }
 
+static void clear_queue(void) {
+    EXPECT_OK(zl_queue_clear(&port));
+    notes->done = 2;
+}
+
+static void judge_clear(void) {
+    uint64_t length = zl_queue_length(&port);
+    EXPECT_EQUAL(drain(2), length);
+    EXPECT(length + notes->done <= 2);
+}
+
 static void get_and_unget(void) {
     uint32_t carried[2][ZL_MAIL_BLOCKS];
     zl_mail_t mails[] = {{.blocks = carried[0]}, {.blocks = carried[1]}};
@@ -452,6 +463,7 @@ static const scenario_t SCENARIOS[] = {
     {"wake", start_sleeper, NULL, put_empty_letter, judge_sleeper},
     {"get", queue_two, NULL, get_two, judge_get},
     {"unget", queue_two, NULL, get_and_unget, judge_unget},
+    {"clear", queue_two, NULL, clear_queue, judge_clear},
     {"claim-message", queue_two, NULL, claim_two, judge_both_back},
     {"finish", queue_two, claim_two, finish_two, judge_finish},
     {"give-back", queue_two, claim_two, give_two_back, judge_both_back},

@@ -23,6 +23,7 @@ SCENARIOS = [
     "wake",
     "get",
     "unget",
+    "clear",
     "claim-message",
     "finish",
     "give-back",

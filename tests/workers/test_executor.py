@@ -140,6 +140,33 @@ def test_an_exit_waits_for_the_tasks_with_the_pool_on_or_off(disabled):
     assert run_script(source, env={"ZEROLINK_DISABLE": disabled}).split() == ["True"] * int(disabled) + ["done"]
 
 
+def test_a_callback_may_shut_it_down(fork):
+    flag = mp.share(torch.tensor(0))
+    with mp.ProcessPoolExecutor(1, fork) as executor:
+        executor.submit(wait_for, flag).add_done_callback(lambda _: executor.shutdown())
+        second = executor.submit(time.sleep, 0.1)
+        flag += 1
+        wait_until(lambda: executor._is_shut_down)
+    assert second.result(0) is None
+
+
+def test_it_works_under_gevent():
+    pytest.importorskip("gevent")
+    source = """
+        import gevent.monkey
+        gevent.monkey.patch_all()
+        import os, time, zerolink_mp as mp
+
+        def nap(number):
+            time.sleep(0.01)  # a forked worker runs its copies of the parent's green threads meanwhile
+            return number
+
+        with mp.ProcessPoolExecutor(2, mp.get_context("fork")) as executor:
+            print(executor.submit(os._exit, 3).exception().exitcode, sum(executor.map(nap, range(20))))
+    """
+    assert run_script(source, env={"PYTHONWARNINGS": "ignore"}) == "3 190"
+
+
 def interrupt(*_):
     raise KeyboardInterrupt
 

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing.pool
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -12,11 +13,22 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import MIB, PATIENCE_S, die, echo, is_running, script, stay, wait_for_live_bytes, wait_until
+from support import (
+    MIB,
+    PATIENCE_S,
+    die,
+    echo,
+    is_running,
+    script,
+    stay,
+    wait_for_live_bytes,
+    wait_until,
+    wait_until_asleep,
+)
 
 import zerolink_mp as mp
 from zerolink_mp._memory import machine
-from zerolink_mp._workers import messages
+from zerolink_mp._workers import crew, messages, supervisor
 
 
 def hold_for_ever(_):
@@ -151,15 +163,19 @@ def test_a_result_that_fails_verification_fails_its_own_task(fork):
         assert pool.apply(torch.ones, (2,)).tolist() == [1, 1]
 
 
-def fail_to_load(starts, times):
+def fail_to_load(starts, times, go_on=None):
+    if go_on is not None:
+        wait_for(go_on)
     starts += 1
     if starts <= times:
         raise FileNotFoundError("no checkpoint")
 
 
-def test_an_initializer_that_keeps_failing_fails_the_tasks(fork):
-    starts = mp.share(torch.tensor(0))
-    with fork.Pool(1, fail_to_load, (starts, 100)) as pool:
+def test_an_initializer_that_keeps_failing_fails_the_tasks(quick_ctx):
+    starts, go_on = mp.share(torch.tensor(0)), mp.share(torch.tensor(0))
+    with quick_ctx.Pool(1, fail_to_load, (starts, 100, go_on)) as pool:
+        pool.apply_async(abs, (1,))
+        go_on += 1
         for _ in range(2):
             with pytest.raises(mp.WorkerDiedError, match=r"(?s)in fail_to_load.*FileNotFoundError: no checkpoint"):
                 pool.map(abs, range(2000), chunksize=1)
@@ -170,6 +186,12 @@ def test_an_initializer_that_keeps_failing_fails_the_tasks(fork):
 
 def test_an_initializer_that_fails_twice_costs_no_task(fork):
     with fork.Pool(1, fail_to_load, (mp.share(torch.tensor(0)), 2)) as pool:
+        assert pool.apply(abs, (-1,)) == 1
+
+
+def test_a_pool_that_works_in_its_initializer_keeps_its_workers(fork):
+    with fork.Pool(1, fail_to_load, (starts := mp.share(torch.tensor(0)), 4)) as pool:
+        wait_until(lambda: starts == 5)
         assert pool.apply(abs, (-1,)) == 1
 
 
@@ -249,6 +271,14 @@ def test_buffered_results_can_be_read_after_close(fork, joins_first):
     pool.join()
 
 
+def test_buffered_results_can_be_the_input_of_another_imap(fork):
+    with fork.Pool(2) as pool:
+        first = pool.imap(abs, range(0, -40, -1), buffersize=2)
+        assert first.next(PATIENCE_S) == 0
+        last = pool.imap(echo, pool.imap(echo, first, 2, buffersize=1))
+        assert [last.next(PATIENCE_S) for _ in range(39)] == list(range(1, 40))
+
+
 def test_bad_arguments_are_named(fork):
     with pytest.raises(ValueError, match="retries must be >= 0"):
         fork.Pool(1, retries=-1)
@@ -308,3 +338,62 @@ def test_terminate_ends_workers_that_ignore_its_signal(fork):
     with fork.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_IGN)) as pool:
         assert pool.map(abs, [-1, -2]) == [1, 2]
     assert not any(worker.is_alive() for worker in pool._pool)
+
+
+def open_log(path):
+    sys.stdout = open(path, "w")  # noqa: SIM115
+
+
+def test_terminate_lets_idle_workers_flush_their_output(fork, monkeypatch, tmp_path):
+    monkeypatch.setattr(supervisor, "_GRACE_SECONDS", PATIENCE_S, raising=False)
+    with fork.Pool(1, open_log, (tmp_path / "log",)) as pool:
+        pool.apply(print, ("done",))
+    assert (tmp_path / "log").read_text() == "done\n"
+
+
+def exit_slowly(*_):
+    time.sleep(0.3)
+    os._exit(0)
+
+
+def test_terminate_waits_for_the_workers_after_ctrl_c_in_join(fork):
+    with fork.Pool(1, signal.signal, (signal.SIGTERM, exit_slowly)) as pool:
+        pid = pool.apply(os.getpid)
+        pool.apply_async(time.sleep, (1000,))
+        pool.close()
+        main = threading.main_thread()
+
+        def interrupt():
+            wait_until_asleep(main.native_id)
+            signal.pthread_kill(main.ident, signal.SIGINT)
+
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            pool.join()
+    assert not is_running(pid)
+
+
+def test_a_pool_ends_in_a_program_that_ignores_sigchld(fork, monkeypatch):
+    monkeypatch.setattr(crew, "_EXIT_SECONDS", 1000)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with fork.Pool(1, maxtasksperchild=1) as pool:
+        assert pool.map_async(abs, [-1, -2]).get(PATIENCE_S) == [1, 2]
+    multiprocessing.process._children.clear()  # with no exit code, they would stay there
+
+
+class FrozenError(Exception):
+    def __setattr__(self, name, value):
+        raise AttributeError(name)
+
+
+class RaisesFrozenError:
+    def __reduce__(self):
+        return throw, (FrozenError,)
+
+
+def test_an_error_that_takes_no_note_fails_its_own_task(fork):
+    with fork.Pool(1) as pool:
+        pool.apply_async(RaisesFrozenError, error_callback=(errors := []).append).wait(PATIENCE_S)
+        assert [type(error) for error in errors] == [FrozenError]
+        assert pool.apply(abs, (-1,)) == 1
+        errors.clear()

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.pool import IMapIterator, IMapUnorderedIterator
 from typing import Any
 
-from .supervisor import Task
+from .supervisor import Supervisor, Task
 
 
 class Buffered(IMapIterator):  # type: ignore[type-arg]
     """Stands in front of the standard iterator. The pool keeps that one, and so can tell when this one is dropped."""
 
-    def __init__(self, results: Any, resume: Callable[[], None]) -> None:
-        self._results, self._resume = results, resume
-        weakref.finalize(self, resume)
+    def __init__(self, results: Any, supervisor: Supervisor) -> None:
+        self._results, self._supervisor = results, supervisor
+        weakref.finalize(self, supervisor.resume)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_results"), name)
 
     def next(self, timeout: float | None = None) -> Any:
+        self._supervisor.resume_if_feeding()
         try:
             return self._results.next(timeout)
         finally:
-            self._resume()
+            self._supervisor.resume()
 
     __next__ = next
 

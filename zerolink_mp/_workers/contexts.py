@@ -46,7 +46,8 @@ class DefaultContext(_Context):
     """Follows the start method that the program has set."""
 
     def get_context(self, method: str | None = None) -> Any:
-        return _contexts[multiprocessing.get_context(method).get_start_method()]
+        standard = multiprocessing.get_context(method)
+        return _contexts.get(standard.get_start_method(), standard)  # a library may have added one, as loky does
 
 
 class ForkContext(_Context, context.ForkContext):

@@ -21,7 +21,9 @@ from .._memory import machine
 from . import lifeline, messages, worker
 
 _TRIES_PER_WORKER = 3
+_REST_SECONDS = 0.25  # between failed starts, in a pool that has had no task
 _EXIT_SECONDS = 1
+_REAPED_SECONDS = 0.02  # for another thread that has collected an exit code to store it
 _LONGEST_SLEEP_SECONDS = 86400  # poll() refuses much more
 
 
@@ -39,6 +41,7 @@ class Listener(Protocol):
     def on_death(self, death: Death, task: tuple[int, native.Lease] | None) -> None: ...
     def on_timeout(self, number: int, pid: int) -> None: ...
     def on_giving_up(self, death: Death, report: str) -> None: ...
+    def on_fault(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -58,9 +61,13 @@ class Crew:
         self.tasks, self.results = Queue(), Queue(2**31 - 1)
         self.is_dozing = False
         """Whether the thread must be woken to time the next task."""
+        self.has_had_tasks = False
+        """Until then failed starts are not counted, since a program may do all its work in the initializer."""
+        self.pid = os.getpid()
         self._make_process, self._duty = make_process, duty
         self._hands: list[_Hand] = []
-        self._wanted = self._failed_starts = 0
+        self._wanted = self._failed_starts = self._failed_takes = 0
+        self._rest_until = self._signal_at = 0.0
         self._last_failure = Death(None, None, ""), ""
         self._oom_kills = machine.oom_kills()
         self._hiring = threading.RLock()
@@ -71,32 +78,54 @@ class Crew:
 
     def watch(self, listener: Listener) -> None:
         """The thread's whole life."""
+        try:
+            self._keep_up(listener)
+            self._dismiss(listener)
+        except Exception:
+            self._is_stopping = True
+            listener.on_fault()
+            with self._hiring:
+                while self._hands:
+                    lifeline.close((hand := self._hands.pop()).end)  # which kills it
+                    with contextlib.suppress(ValueError):  # the program has closed the Process
+                        hand.process.join(_EXIT_SECONDS)
+
+    def halt_if_forked(self) -> None:
+        """Green threads, such as gevent's, live on in a forked child. One that ended there would print an error."""
+        if os.getpid() != self.pid:
+            threading.Event().wait()
+
+    def _keep_up(self, listener: Listener) -> None:
         gave_up = False
         while not self._is_stopping:
-            self.replace()
+            if time.monotonic() >= self._rest_until:
+                self.replace()
             if self._wanted and not self._hands and not gave_up and not self._may_hire():
                 gave_up = True
                 listener.on_giving_up(*self._last_failure)
-            self._look(listener)
+            self._look(listener, _REST_SECONDS if len(self._hands) < self._wanted and self._may_hire() else 0)
+
+    def _dismiss(self, listener: Listener) -> None:
         with self._hiring:
             native.discard_unread(self.tasks._channel)
             for _ in self._hands:
                 native.put_numbered(self.tasks._channel, messages.STOP, ())
         while self._hands:
-            number, self._stop_signal = self._stop_signal, None
-            for hand in self._hands if number else ():
-                (hand.process.kill if number == signal.SIGKILL else hand.process.terminate)()
-            self._look(listener)
+            if (grace := self._signal_at - time.monotonic()) <= 0:
+                number, self._stop_signal = self._stop_signal, None
+                for hand in self._hands if number else ():
+                    (hand.process.kill if number == signal.SIGKILL else hand.process.terminate)()
+            self._look(listener, grace)
 
     def wake(self) -> None:
         self.is_dozing = False
         with contextlib.suppress(BlockingIOError):
             os.write(self._bell_pipe[1].fileno(), b"\0")
 
-    def stop(self, signal_number: int | None = None) -> None:
+    def stop(self, signal_number: int | None = None, grace_seconds: float = 0) -> None:
         """Each worker exits after its present task, or gets the signal, which is SIGTERM or SIGKILL."""
         if signal_number:
-            self._stop_signal = signal_number
+            self._signal_at, self._stop_signal = time.monotonic() + grace_seconds, signal_number
         self._is_stopping = True
         self.wake()
 
@@ -135,26 +164,37 @@ class Crew:
                     self._hire()
                 except Exception:
                     self._note_failed_start(Death(None, None, "no process could be made"), traceback.format_exc())
+                    if time.monotonic() < self._rest_until:
+                        return
 
     def _note_failed_start(self, death: Death, report: str) -> None:
+        if not self.has_had_tasks:
+            self._rest_until = time.monotonic() + _REST_SECONDS
+            return
         self._failed_starts += 1
         self._last_failure = death, report
         if self._failed_starts == _TRIES_PER_WORKER * self._wanted:
             logger.warning("a process pool has stopped replacing workers that fail to start: %s", death.account)
 
-    def _look(self, listener: Listener) -> None:
-        """Waits until something happens, and deals with it."""
+    def _look(self, listener: Listener, seconds: float) -> None:
+        """Waits until something happens, and deals with it. If `seconds` is above 0, it waits no longer than that."""
         hands, bell = list(self._hands), self._bell_pipe[0].fileno()
         # A process that a worker has forked keeps the sentinel open. One forked here during a start keeps the lifeline.
         watched = [bell, *(end for hand in hands for end in (hand.end, hand.process.sentinel))]
-        ready = set(connection.wait(watched, self._enforce_timeout(listener)))
+        timeout = self._enforce_timeout(listener)
+        if seconds > 0 and (timeout is None or seconds < timeout):
+            timeout = seconds
+        ready = set(connection.wait(watched, timeout))
+        self.halt_if_forked()
         if bell in ready:
             os.read(bell, 4096)
         for hand in hands:
             if hand.end in ready and (report := os.read(hand.end, lifeline.REPORT_BYTES)):
-                hand.report = report
                 if report == lifeline.READY:
-                    self._failed_starts = 0
+                    self._failed_starts = self._failed_takes  # which a good start says nothing about
+                elif hand.report == lifeline.READY:
+                    self._failed_takes += 1
+                hand.report = report
             elif hand.end in ready or hand.process.sentinel in ready:
                 self._bury(hand, listener)
 
@@ -187,7 +227,7 @@ class Crew:
             self.processes.remove(process)
         death = Death(process.pid, process.exitcode, f"worker process {process.pid} {self._ending(process.exitcode)}")
         if hand.report == lifeline.READY:
-            self._failed_starts = 0
+            self._failed_starts = self._failed_takes = 0
         elif not self._is_stopping:
             self._note_failed_start(death, hand.report.decode(errors="replace"))
         assert process.pid is not None
@@ -214,4 +254,11 @@ def _has_exited(process: BaseProcess) -> bool:
     while process.exitcode is None and time.monotonic() < deadline:
         time.sleep(pause)
         pause *= 2
+        if pause > _REAPED_SECONDS and _is_reaped(process):
+            return True
     return process.exitcode is not None
+
+
+def _is_reaped(process: BaseProcess) -> bool:
+    """No exit code ever comes in a program that ignores SIGCHLD, or that waits for all its children itself."""
+    return not os.path.exists(f"/proc/{process.pid}") and bool(connection.wait([process.sentinel], 0))

@@ -137,8 +137,7 @@ class ProcessPoolExecutor(standard.ProcessPoolExecutor):
         if cancel_futures:
             for task in supervisor.backlog.copy():
                 task[0].cancel()  # type: ignore[union-attr]
-        if wait:
-            supervisor.join()
+        if wait and supervisor.join():
             self._close_when_dropped.cancel()
             self._supervisor = None  # and with it its descriptors
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from .._base import forks
 
 READY = b"\0"
-"""A worker's one report is this, or the traceback of its initializer."""
+"""A worker reports this, or the traceback of its initializer. A traceback follows if it cannot take its first task."""
 REPORT_BYTES = 32768
 
 _own_ends: set[int] = set()

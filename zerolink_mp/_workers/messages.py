@@ -2,6 +2,9 @@
 
 A task is ``(function, args, kwargs)``. An outcome is ``(True, value)`` or ``(False, error)``. The traceback of an error
 goes ahead of it as ``(None, text)``, so that it arrives even if the error cannot be loaded.
+
+A long pickle lies in a block of its own, or in a file if the pool has no room, and the message only says where. So a
+reader that cannot map it still learns which task has failed.
 """
 
 from __future__ import annotations
@@ -9,12 +12,14 @@ from __future__ import annotations
 import importlib
 import pickle
 import sys
+from collections.abc import Callable
 from multiprocessing import reduction
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.calls import Call
-from .._base.extension import native
+from .._base.errors import PoolExhaustedError
+from .._base.extension import lib, native
 from .._codec import Message, encode_in_parts, standard
 
 STOP = 0
@@ -22,6 +27,10 @@ STOP = 0
 
 BACKLOG_BYTES = 16 << 20
 """About how much may wait in each direction, beyond one message for each worker."""
+
+# A short message may take the pool a few MiB past its limit. Tasks must leave some of that for their results.
+_SHORT_BYTES = lib.ZL_ERRAND_BYTES - 8
+_SHORT_BACKLOG_BYTES = 2 << 20
 
 _NAMED = {FunctionType, BuiltinFunctionType, type}
 
@@ -31,28 +40,72 @@ class _Delegated(Message):
         return True
 
 
+class Numbered(NamedTuple):
+    """As much of a channel as `spill.put` needs, for one task."""
+
+    channel: native.Channel
+    number: int
+
+    @property
+    def lease(self) -> native.Lease:
+        return self.channel.lease
+
+    @property
+    def ringer(self) -> int:
+        return self.channel.ringer
+
+    def put_pickle(self, parts: list[Any], leases: list[native.Lease], timeout: None) -> None:
+        self.channel.put_pickle([*parts, self.number.to_bytes(8, sys.byteorder)], leases, timeout)
+
+
+Spill = Callable[[Any, list[Any], list["native.Lease"]], None]
+"""Sends a pickle's parts around the pool, given a `Numbered` and the leases that the message is to keep."""
+
+
+def most_waiting(size_bytes: int) -> int:
+    """How many messages of that size may wait in each direction."""
+    return (BACKLOG_BYTES if size_bytes > _SHORT_BYTES else _SHORT_BACKLOG_BYTES) // size_bytes
+
+
 def _loads(data: bytes) -> Any:
     return reduction.ForkingPickler.loads(data)
 
 
-def put_pickled(channel: native.Channel, number: int, item: tuple[Any, ...], delegated: bool = False) -> int:
+def put_pickled(to: Numbered, item: tuple[Any, ...], spill: Spill, delegated: bool = False) -> int:
     """As `native.put_numbered`, for any item. `delegated` says that this thread sends on behalf of another."""
-    message = (_Delegated if delegated else Message)(channel.lease.pool)
+    message = (_Delegated if delegated else Message)(to.lease.pool)
     try:
         # A library may have changed ForkingPickler, such as to let a Pool run lambdas.
         sent = item if standard.is_unaltered() else Call(_loads, bytes(reduction.ForkingPickler.dumps(item)))
         parts = encode_in_parts(sent, message)
-        parts.append(number.to_bytes(8, sys.byteorder))
-        size_bytes = sum([memoryview(part).nbytes for part in parts])
+        size_bytes = pickle_bytes = sum([memoryview(part).nbytes for part in parts])
         for lease in message.leases:
             size_bytes += lease.nbytes
-        channel.put_pickle(parts, message.leases, None)
+        if pickle_bytes <= _SHORT_BYTES:
+            to.put_pickle(parts, message.leases, None)
+        elif (handle := _set_apart(to, parts, message)) is not None:
+            to.put_pickle([pickle.dumps(handle)], message.leases, None)
+        else:
+            spill(to, parts, message.leases)
+            size_bytes = BACKLOG_BYTES  # so that few files are open at a time
     except Exception:
         message.discard()
         raise
     finally:
         message.leases.clear()  # a traceback would keep them
     return size_bytes
+
+
+def _set_apart(to: Numbered, parts: list[Any], message: Message) -> bytes | None:
+    try:
+        return message.keep(native.new_message(to.lease, parts))
+    except PoolExhaustedError:
+        return None
+
+
+def load(message: native.Lease) -> Any:
+    item = pickle.loads(message)
+    return pickle.loads(native.claim(item, lib.ZL_MESSAGE)) if type(item) is bytes else item
 
 
 def name_of(function: Any) -> tuple[str, str] | None:
@@ -67,7 +120,7 @@ def name_of(function: Any) -> tuple[str, str] | None:
 
 
 def load_task(message: native.Lease) -> tuple[Any, Any, Any]:
-    function, args, kwargs = pickle.loads(message)
+    function, args, kwargs = load(message)
     if type(function) is tuple:
         module, name = function
         function = getattr(sys.modules.get(module) or importlib.import_module(module), name)

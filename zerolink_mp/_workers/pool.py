@@ -127,7 +127,7 @@ class Pool(multiprocessing.pool.Pool):
         if chunksize > 1:
             func, iterable = _standard.mapstar, self._get_tasks(func, iterable, chunksize)
         results = (_standard.IMapIterator if ordered else _standard.IMapUnorderedIterator)(self)
-        reader = (buffering.Buffered if ordered else buffering.BufferedUnordered)(results, self._supervisor.resume)
+        reader = (buffering.Buffered if ordered else buffering.BufferedUnordered)(results, self._supervisor)
         tasks = self._guarded_task_generation(results._job, func, iterable)
         self._taskqueue.put((buffering.throttle(tasks, results, buffersize, weakref.ref(reader), self._joining), None))
         return reader if chunksize == 1 else (item for chunk in reader for item in chunk)

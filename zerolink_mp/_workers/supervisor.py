@@ -17,23 +17,29 @@ import contextlib
 import functools
 import itertools
 import os
-import pickle
 import queue
+import select
 import signal
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 from .._base import handlers
 from .._base.errors import PoolExhaustedError, WorkerDiedError
 from .._base.extension import native
 from .._base.log import logger
+from .._channels import spill
 from . import messages
 from .crew import Crew, Death
+from .task_files import TaskFiles
 
 _HAND_OVER_SECONDS = 0.1  # a callback may keep the collector for any time
+_GRACE_SECONDS = 0.05  # for idle workers to exit by themselves, and so flush what they have printed
+_POLL_SECONDS = 0.05
 
 Task = tuple[Any, int, Any, Any, Any]
 """Two values that tell `Client.deliver` whose task it is, and then a function, its args and its kwargs."""
@@ -56,6 +62,30 @@ class Client(NamedTuple):
     most_sent: int
 
 
+class _Thread(threading.Thread):
+    """Before Python 3.13, a Ctrl-C in ``join()`` makes a thread count as ended for every later one."""
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._endings: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
+        self._has_run = False
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self._has_run = True
+            self._endings.put(None)
+
+    def wait(self) -> None:
+        try:
+            while not self._has_run:
+                self._endings.get()
+        finally:
+            self._endings.put(None)  # for any other waiter
+        self.join()
+
+
 class Supervisor:
     def __init__(self, crew: Crew, client: Client, retries: int, workers: int) -> None:
         self.crew, self._client, self._retries = crew, client, retries
@@ -63,19 +93,21 @@ class Supervisor:
         self.failure: Callable[[], WorkerDiedError] | None = None
         """Makes the error for every task, once no worker can be started."""
         self._tasks, self._results = crew.tasks._channel, crew.results._channel
-        self._pid, self._numbers = os.getpid(), itertools.count(messages.STOP + 1)
+        self._numbers = itertools.count(messages.STOP + 1)
         self._sent: dict[int, tuple[Any, int]] = {}
         self._deaths: dict[int, int] = {}
         self._tracebacks: dict[int, str] = {}
+        self._files = TaskFiles()
+        self._paused: deque[Job] = deque()
         self._notices: deque[Callable[[], None]] = deque()
         self._window = client.most_sent
         self._sending = threading.Lock()  # the feeder's or the collector's right to the head of the backlog
         self._stirs: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stir_at = -1  # the feeder waits for so few tasks to be left in `_sent`
         self._is_idle = self._is_resumed = self._is_closed = self._is_over = False
-        self._watcher = threading.Thread(target=crew.watch, args=(self,), name="zerolink-watcher", daemon=True)
-        self._feeder = threading.Thread(target=self._feed, name="zerolink-feeder", daemon=True)
-        self._collector = threading.Thread(target=self._collect, name="zerolink-collector", daemon=True)
+        self._watcher = _Thread(target=crew.watch, args=(self,), name="zerolink-watcher", daemon=True)
+        self._feeder = _Thread(target=self._feed, name="zerolink-feeder", daemon=True)
+        self._collector = _Thread(target=self._collect, name="zerolink-collector", daemon=True)
         try:
             crew.grow(workers)  # before there are threads, which a fork is safer without
             for thread in (self._watcher, self._collector, self._feeder):
@@ -91,8 +123,9 @@ class Supervisor:
         self.crew.grow(len(self._sent) + len(self.backlog) + 1)
 
     def submit(self, work: Task | Job) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(f"only process {self._pid}, which started these workers, can give them tasks")
+        if os.getpid() != self.crew.pid:
+            raise RuntimeError(f"only process {self.crew.pid}, which started these workers, can give them tasks")
+        self.crew.has_had_tasks = True
         if self.backlog or len(self._sent) >= self._window or not self._dispatch_if_plain(work):
             self.backlog.append(work)
             if self._is_idle:
@@ -122,12 +155,20 @@ class Supervisor:
                 self._stirs.put(None)
                 raise
         # If it is gone, the collector has failed it. If not, the feeder will meet any error again, and report it.
-        return self._sent.pop(number, None) is None
+        is_gone = self._sent.pop(number, None) is None
+        if len(self._sent) <= self._stir_at:
+            self._stirs.put(None)
+        return is_gone
 
     def resume(self) -> None:
         self._is_resumed = True
         if self._is_idle:
             self._stirs.put(None)
+
+    def resume_if_feeding(self) -> None:
+        """The input of one job may be the results of a paused one. The feeder then must not just wait for them."""
+        if threading.current_thread() is self._feeder:
+            self._feed_paused()
 
     def close(self) -> None:
         """The workers exit once every task has its outcome."""
@@ -137,7 +178,7 @@ class Supervisor:
     def terminate(self) -> None:
         """The tasks that are left get no outcome."""
         self._is_over = True
-        self.crew.stop(signal.SIGTERM)
+        self.crew.stop(signal.SIGTERM, 0 if self._sent else _GRACE_SECONDS)
         self._stirs.put(None)
         native.rouse(self._results)
         native.discard_unread(self._results)  # a worker that ignores the signal may be waiting for room there
@@ -148,15 +189,21 @@ class Supervisor:
         self._notify(self._fail_all, functools.partial(self._client.died_error, text))
         self._notify(self.crew.stop, signal_number)
 
-    def join(self) -> None:
-        """A callback or the garbage collector may call this on one of the threads, and the others wait for those."""
-        for thread in (self._watcher, self._feeder, self._collector):
-            if thread is threading.current_thread():
-                return
-            thread.join()
+    def join(self) -> bool:
+        """False if it cannot wait for all: a callback or the garbage collector may call it on one of the threads."""
+        current = threading.current_thread()
+        threads = self._watcher, self._feeder, self._collector
+        # The tasks that are left need each of the threads, and a forked child has none.
+        if (current in threads and not self._is_over) or os.getpid() != self.crew.pid:
+            return False
+        for thread in threads:
+            if thread is current:
+                return False
+            thread.wait()
+        return True
 
     def _note_put(self, size_bytes: int) -> None:
-        fitting = messages.BACKLOG_BYTES // size_bytes
+        fitting = messages.most_waiting(size_bytes)
         most = self._client.most_sent
         self._window = most if fitting >= most else max(fitting, self.crew.size + 1)
         if self.crew.is_dozing:
@@ -165,20 +212,22 @@ class Supervisor:
     # The feeder
 
     def _feed(self) -> None:
-        paused: list[Job] = []
         while not self._is_over:
+            self.crew.halt_if_forked()
             if self._is_resumed:
                 self._is_resumed = False
-                self.backlog.extend(paused)
-                paused.clear()
+                with self._sending:
+                    self._feed_paused()
             if self.backlog:
                 if len(self._sent) >= self._window:
                     self._wait_for_room()
                 with self._sending:
                     if self.backlog and len(self._sent) < self._window and not self._is_over:
-                        self._feed_head(paused)
+                        # It stays in the backlog until it has been sent, so that no later task overtakes it.
+                        self._feed_work(self.backlog[0])
+                        self.backlog.popleft()
                 continue
-            is_ending = self._is_closed and not paused
+            is_ending = self._is_closed and not self._paused
             self._is_idle, self._stir_at = True, 0 if is_ending else -1
             if not self.backlog and not self._is_resumed:
                 if is_ending and not self._sent:
@@ -186,11 +235,14 @@ class Supervisor:
                 self._stirs.get()
             self._is_idle = False
         self.crew.stop()
-        self._watcher.join()
+        self._watcher.wait()
         self._is_over = True
         native.rouse(self._results)
         with self._sending:
             self.backlog.clear()
+        self._paused.clear()
+        for number in list(self._files):
+            self._files.drop(number)
         native.discard_unread(self._tasks)
         native.discard_unread(self._results)
 
@@ -206,17 +258,20 @@ class Supervisor:
         """Waiting for more than one place saves switches between threads. Each worker has a task meanwhile."""
         self._wait_until_sent(max(self._window // 2, self.crew.size))
 
-    def _feed_head(self, paused: list[Job]) -> None:
-        """It stays in the backlog until it has been sent, so that no later task overtakes it."""
+    def _feed_paused(self) -> None:
+        for _ in range(len(self._paused)):
+            if self._paused:  # a job's input may have called this again, and finished the others
+                self._feed_work(self._paused.popleft())
+
+    def _feed_work(self, work: Task | Job) -> None:
         try:
-            if not isinstance(work := self.backlog[0], Job):
+            if not isinstance(work, Job):
                 if self._client.begin(work[0]):
                     self._send(work, messages.name_of(work[2]))
             elif not self._feed_job(work):
-                paused.append(work)
+                self._paused.append(work)
         except BaseException:
             logger.error("a process pool could not get its next task:\n%s", traceback.format_exc())
-        self.backlog.popleft()
 
     def _feed_job(self, job: Job) -> bool:
         """False if it has paused."""
@@ -242,8 +297,10 @@ class Supervisor:
             while self.failure is None:
                 others = len(self._sent) - 1
                 try:
-                    size = native.put_numbered(self._tasks, number, item)
-                    return self._note_put(size or messages.put_pickled(self._tasks, number, item, delegated=True))
+                    if not (size := native.put_numbered(self._tasks, number, item)):
+                        to = messages.Numbered(self._tasks, number)
+                        size = messages.put_pickled(to, item, self._files.put, delegated=True)
+                    return self._note_put(size)
                 except PoolExhaustedError:
                     if not others or self._is_over:
                         raise
@@ -266,23 +323,40 @@ class Supervisor:
             if not due and self._notices:
                 due = [self._notices.popleft() for _ in range(len(self._notices))]
                 results_first = self._results.length()
-            # The count may have included a put that a death has since undone.
-            if due and not (results_first and self._results.length()):
-                due.pop(0)()
-            elif self._collect_one() and results_first:
-                results_first -= 1
+            try:
+                # The count may have included a put that a death has since undone.
+                if due and not (results_first and self._results.length()):
+                    due.pop(0)()
+                elif self._collect_one() and results_first:
+                    results_first -= 1
+            except Exception:  # such as when this process can map nothing more
+                if self.failure is None:
+                    self.on_fault()
+                self._notify(native.discard_unread, self._results)
+                while due or self._notices:
+                    with contextlib.suppress(Exception):
+                        (due.pop(0) if due else self._notices.popleft())()
+                time.sleep(_POLL_SECONDS)
         self._notices.clear()
 
     def _collect_one(self) -> bool:
+        if type(select.select) is not BuiltinFunctionType:  # green threads, all of which the take's wait would stop
+            is_ready = self._results.poll(_POLL_SECONDS)
+            self.crew.halt_if_forked()
+            if not is_ready:
+                return False
         if (taken := native.take_numbered(self._results, False)) is None:
             return False
         number = taken[0]
         try:
-            outcome = pickle.loads(taken[1])
+            outcome = messages.load(taken[1])
         except BaseException as error:
-            error.add_note("This was raised while loading what a worker process had sent back for the task.")
+            with contextlib.suppress(Exception):  # an error's class may forbid it
+                error.add_note("This was raised while loading what a worker process had sent back for the task.")
             outcome = False, error.with_traceback(None)
         del taken
+        if outcome is spill.ABSENT:  # its worker has died with the claim, or will send an error in its place
+            return True
         if outcome[0] is not None:
             self._settle(number, outcome)
         elif number in self._sent:
@@ -292,10 +366,13 @@ class Supervisor:
     def _settle(self, number: int, outcome: tuple[bool, Any]) -> None:
         if self._deaths:
             self._deaths.pop(number, None)
+        if self._files:
+            self._files.drop(number)
         if self._tracebacks and (text := self._tracebacks.pop(number, None)) and not outcome[0]:
             with contextlib.suppress(Exception):  # an error's class may forbid it
                 outcome[1].__cause__ = self._client.remote_traceback(f'\n"""\n{text}"""')
-        if (task := self._sent.pop(number, None)) is None or self._is_over:
+        # In this order, because a closed pool may be over as soon as its last task has been taken out.
+        if self._is_over or (task := self._sent.pop(number, None)) is None:
             return
         if self.backlog and self._sending.acquire(False):
             self._top_up()
@@ -329,7 +406,8 @@ class Supervisor:
 
     def _fail_all(self, failure: Callable[[], WorkerDiedError]) -> None:
         self.failure = failure
-        native.discard_unread(self._tasks)
+        with contextlib.suppress(PoolExhaustedError, OSError):
+            native.discard_unread(self._tasks)
         for number in list(self._sent):
             self._settle(number, (False, failure()))
 
@@ -346,6 +424,11 @@ class Supervisor:
             is_done.wait(_HAND_OVER_SECONDS)
         else:
             native.rouse(self._results)  # it may have died between a put and the wake-up
+
+    def on_fault(self) -> None:
+        """Called for an error after which some task might never get its outcome."""
+        text = f"this pool can run no more tasks, because of an error in process {self.crew.pid}:\n"
+        self._notify(self._fail_all, functools.partial(self._client.died_error, text + traceback.format_exc()))
 
     def on_timeout(self, number: int, pid: int) -> None:
         text = f"the task ran past its task_timeout of {self.crew.task_timeout} s, so worker process {pid} was killed"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .._base.errors import PoolExhaustedError
 from .._base.extension import native
+from .._channels import spill
 from .._channels.queues import Queue
 from . import lifeline, messages
 
@@ -32,13 +33,18 @@ def serve(given_end: Connection, tasks: Queue, results: Queue, duty: Duty, worke
         if duty.initializer is not None:
             duty.initializer(*duty.initargs)
     except BaseException:
-        os.write(end, traceback.format_exc().encode(errors="replace")[-lifeline.REPORT_BYTES :])
+        _report_failure(end)
         raise
     os.write(end, lifeline.READY)
     inbox, outbox = tasks._channel, results._channel
-    for _ in itertools.repeat(None) if duty.most_tasks is None else range(duty.most_tasks):
-        while (task := native.take_numbered(inbox, True)) is None:
-            pass
+    for done in itertools.count() if duty.most_tasks is None else range(duty.most_tasks):
+        try:
+            while (task := native.take_numbered(inbox, True)) is None:
+                pass
+        except (PoolExhaustedError, OSError):
+            if not done:  # then a replacement is unlikely to do better
+                _report_failure(end)
+            raise
         if task[0] == messages.STOP:
             return
         size_bytes = _run(task[0], task[1], outbox, duty.for_executor)
@@ -47,7 +53,11 @@ def serve(given_end: Connection, tasks: Queue, results: Queue, duty: Duty, worke
             return  # the task has timed out and the parent is about to kill us, so begin no other
         del task
         if size_bytes > _SMALL_BYTES:
-            native.wait_for_length(outbox, max(workers, messages.BACKLOG_BYTES // size_bytes))
+            native.wait_for_length(outbox, max(workers, messages.most_waiting(size_bytes)))
+
+
+def _report_failure(end: int) -> None:
+    os.write(end, traceback.format_exc().encode(errors="replace")[-lifeline.REPORT_BYTES :])
 
 
 def _run(number: int, message: native.Lease, outbox: native.Channel, for_executor: bool) -> int:
@@ -68,15 +78,16 @@ def _run(number: int, message: native.Lease, outbox: native.Channel, for_executo
         return _put_pickled(outbox, number, (False, error if for_executor else MaybeEncodingError(error, outcome[1])))
 
 
-def _put_pickled(outbox: native.Channel, number: int, outcome: tuple[bool, Any]) -> int:
+def _put_pickled(outbox: native.Channel, number: int, outcome: tuple[bool | None, Any]) -> int:
+    to = messages.Numbered(outbox, number)
     try:
-        return messages.put_pickled(outbox, number, outcome)
+        return messages.put_pickled(to, outcome, spill.put)
     except PoolExhaustedError:
         native.wait_for_length(outbox, 0)  # unread results may be what takes the room
-    return messages.put_pickled(outbox, number, outcome)
+    return messages.put_pickled(to, outcome, spill.put)
 
 
 def _send_traceback(outbox: native.Channel, number: int, error: BaseException) -> None:
     note = None, "".join(traceback.format_exception(error))
     if not native.put_numbered(outbox, number, note):
-        messages.put_pickled(outbox, number, note)
+        _put_pickled(outbox, number, note)
