@@ -93,15 +93,15 @@ def test_terminate_closes_the_files_of_waiting_tasks(fork):
     assert not open_files(os.getpid(), "zerolink-task")
 
 
-def make_slowly(data):
-    time.sleep(0.001)
-    return data[: 30 * KIB]
+def triple(data):
+    return data * 3
 
 
 def test_short_tasks_leave_room_for_their_results(fork):
     mp.configure(limit=MIB)
     with fork.Pool(1) as pool:
-        assert pool.map(make_slowly, [bytes(60 * KIB)] * 200, chunksize=1) == [bytes(30 * KIB)] * 200
+        pool.apply_async(time.sleep, (0.3,))  # for the tasks to pile up
+        assert pool.map(triple, [bytes(20 * KIB)] * 500, chunksize=1) == [bytes(60 * KIB)] * 500
 
 
 def cap(room_bytes=48 * MIB):
