@@ -36,6 +36,7 @@ from .._channels import spill
 from . import messages
 from .crew import Crew, Death
 from .task_files import TaskFiles
+from .threads import Thread
 
 _HAND_OVER_SECONDS = 0.1  # a callback may keep the collector for any time
 _GRACE_SECONDS = 0.05  # for idle workers to exit by themselves, and so flush what they have printed
@@ -62,30 +63,6 @@ class Client(NamedTuple):
     most_sent: int
 
 
-class _Thread(threading.Thread):
-    """Before Python 3.13, a Ctrl-C in ``join()`` makes a thread count as ended for every later one."""
-
-    def __init__(self, **keywords: Any) -> None:
-        super().__init__(**keywords)
-        self._endings: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
-        self._has_run = False
-
-    def run(self) -> None:
-        try:
-            super().run()
-        finally:
-            self._has_run = True
-            self._endings.put(None)
-
-    def wait(self) -> None:
-        try:
-            while not self._has_run:
-                self._endings.get()
-        finally:
-            self._endings.put(None)  # for any other waiter
-        self.join()
-
-
 class Supervisor:
     def __init__(self, crew: Crew, client: Client, retries: int, workers: int) -> None:
         self.crew, self._client, self._retries = crew, client, retries
@@ -105,9 +82,9 @@ class Supervisor:
         self._stirs: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stir_at = -1  # the feeder waits for so few tasks to be left in `_sent`
         self._is_idle = self._is_resumed = self._is_closed = self._is_over = False
-        self._watcher = _Thread(target=crew.watch, args=(self,), name="zerolink-watcher", daemon=True)
-        self._feeder = _Thread(target=self._feed, name="zerolink-feeder", daemon=True)
-        self._collector = _Thread(target=self._collect, name="zerolink-collector", daemon=True)
+        self._watcher = Thread(target=crew.watch, args=(self,), name="zerolink-watcher", daemon=True)
+        self._feeder = Thread(target=self._feed, name="zerolink-feeder", daemon=True)
+        self._collector = Thread(target=self._collect, name="zerolink-collector", daemon=True)
         try:
             crew.grow(workers)  # before there are threads, which a fork is safer without
             for thread in (self._watcher, self._collector, self._feeder):
