@@ -56,8 +56,10 @@ if _memory.start():
     simple_queue_module = "zerolink_mp._channels.simple_queue"
     executor_module = "zerolink_mp._workers.executor"
 else:
-    context = multiprocessing.context._default_context
-    queue_module, pool_module = "torch.multiprocessing.queue", "torch.multiprocessing.pool"
+    from ._workers import switched_off
+
+    context = switched_off.DefaultContext()
+    queue_module, pool_module = "torch.multiprocessing.queue", switched_off.__name__
     simple_queue_module = queue_module
     executor_module = "zerolink_mp._workers.standard_executor"
 
