@@ -11,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import MaybeEncodingError
 from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,12 +184,16 @@ class LockPickler(pickle.Pickler):
         return (str, ("a lock",)) if isinstance(obj, type(Guarded.lock)) else NotImplemented
 
 
-def test_a_library_that_replaces_the_pickler_is_obeyed(fork, monkeypatch):
+@pytest.mark.parametrize("replaced", ["method", "class"])
+def test_a_library_that_replaces_the_pickler_is_obeyed(fork, monkeypatch, replaced):
     def dumps(obj, protocol=None):
         LockPickler(file := io.BytesIO()).dump(obj)
         return file.getvalue()
 
-    monkeypatch.setattr(ForkingPickler, "dumps", staticmethod(dumps))
+    if replaced == "method":
+        monkeypatch.setattr(ForkingPickler, "dumps", staticmethod(dumps))
+    else:
+        monkeypatch.setattr("multiprocessing.queues._ForkingPickler", SimpleNamespace(dumps=dumps, loads=pickle.loads))
     with fork.Pool(1) as pool:
         assert pool.apply(len, (Guarded.lock,)) == len("a lock")
         assert pool.apply(new_lock) == "a lock"

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import KIB, MIB, PATIENCE_S, die, echo, wait_for_live_bytes, wait_until
+from support import KIB, MIB, PATIENCE_S, die, echo, kill, stay, wait_for_live_bytes, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._base.extension import native
@@ -153,3 +153,22 @@ def test_a_part_that_can_map_nothing_fails_the_tasks(fork, monkeypatch, victim):
                 pool.apply_async(os._exit, (1,)).get(PATIENCE_S / 4)
         pool.close()
         pool.join()
+
+
+def fork_and_fail(_):
+    mp.get_context("fork").Process(target=stay).start()
+    raise ValueError("not loadable")
+
+
+class ForksWhenLoaded:
+    def __reduce__(self):
+        return fork_and_fail, (bytes(3 * MIB),)
+
+
+def test_a_fork_while_a_result_over_the_limit_fails_to_load_does_not_block_its_worker(fork):
+    mp.configure(limit=2 * MIB)
+    with fork.Pool(1) as pool:
+        with pytest.raises(ValueError, match="not loadable"):
+            pool.apply(ForksWhenLoaded)
+        assert pool.apply_async(abs, (-1,)).get(PATIENCE_S) == 1
+    kill(*mp.active_children())

@@ -46,9 +46,9 @@ def raised(error: BaseException) -> bool:
 def caused(error: BaseException) -> bool:
     """Also true if the interrupted code caught a handler's exception and raised `error` in its place.
 
-    Call this before `error` is caught, while Python still knows which exception was being handled before it.
+    Until `error` is caught, Python knows which exception was being handled before it. Later, that one counts too.
     """
-    seen = {id(sys.exception())}
+    seen = {id(sys.exception())} - {id(error)}
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         if raised(link):

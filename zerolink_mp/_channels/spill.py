@@ -10,7 +10,7 @@ import os
 import pickle
 from typing import Any
 
-from .._base import memfd
+from .._base import handlers, memfd
 from .._base.calls import Call
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
@@ -54,7 +54,12 @@ def _fetch(path: str, name: str, receipt: bytes) -> Any:
         if fd is None:
             state[:] = _UNREACHABLE
             return ABSENT
-        with open(fd, "rb") as file:
-            item = pickle.load(file)
+        try:
+            with open(fd, "rb") as file:
+                item = pickle.load(file)
+        except Exception as error:
+            if not handlers.caused(error):  # a process that was forked meanwhile has the receipt too
+                state[:] = _LOADED
+            raise
         state[:] = _LOADED  # only now, because a signal handler that raises in here puts the message back
         return item
