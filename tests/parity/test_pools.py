@@ -2,7 +2,8 @@
 
 import io
 import itertools
-import multiprocessing
+import multiprocessing.connection
+import multiprocessing.queues
 import os
 import pickle
 import threading
@@ -193,7 +194,8 @@ def test_a_library_that_replaces_the_pickler_is_obeyed(fork, monkeypatch, replac
     if replaced == "method":
         monkeypatch.setattr(ForkingPickler, "dumps", staticmethod(dumps))
     else:
-        monkeypatch.setattr("multiprocessing.queues._ForkingPickler", SimpleNamespace(dumps=dumps, loads=pickle.loads))
+        for module in multiprocessing.queues, multiprocessing.connection:
+            monkeypatch.setattr(module, "_ForkingPickler", SimpleNamespace(dumps=dumps, loads=pickle.loads))
     with fork.Pool(1) as pool:
         assert pool.apply(len, (Guarded.lock,)) == len("a lock")
         assert pool.apply(new_lock) == "a lock"

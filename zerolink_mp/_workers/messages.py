@@ -10,10 +10,10 @@ reader that cannot map it still learns which task has failed.
 from __future__ import annotations
 
 import importlib
-import multiprocessing.queues
 import pickle
 import sys
 from collections.abc import Callable
+from multiprocessing import connection, queues, reduction
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
@@ -32,7 +32,6 @@ BACKLOG_BYTES = 16 << 20
 _SHORT_BYTES = lib.ZL_ERRAND_BYTES - 8
 _SHORT_BACKLOG_BYTES = 2 << 20
 
-_queues: Any = multiprocessing.queues  # the standard pools pickle with the class that this module names
 _NAMED = {FunctionType, BuiltinFunctionType, type}
 
 
@@ -68,16 +67,21 @@ def most_waiting(size_bytes: int) -> int:
     return (BACKLOG_BYTES if size_bytes > _SHORT_BYTES else _SHORT_BACKLOG_BYTES) // size_bytes
 
 
+def _library_pickler() -> Any:
+    """None, unless a library has changed how the standard pools pickle, such as to let them run lambdas."""
+    module: Any = queues if vars(connection)["_ForkingPickler"] is reduction.ForkingPickler else connection
+    return None if standard.is_unaltered(module) else module._ForkingPickler
+
+
 def _loads(data: bytes) -> Any:
-    return _queues._ForkingPickler.loads(data)
+    return (_library_pickler() or pickle).loads(data)
 
 
 def put_pickled(to: Numbered, item: tuple[Any, ...], spill: Spill, delegated: bool = False) -> int:
     """As `native.put_numbered`, for any item. `delegated` says that this thread sends on behalf of another."""
     message = (_Delegated if delegated else Message)(to.lease.pool)
     try:
-        # A library may have changed ForkingPickler, such as to let a Pool run lambdas.
-        sent = item if standard.is_unaltered(_queues) else Call(_loads, bytes(_queues._ForkingPickler.dumps(item)))
+        sent = item if (pickler := _library_pickler()) is None else Call(_loads, bytes(pickler.dumps(item)))
         parts = encode_in_parts(sent, message)
         size_bytes = pickle_bytes = sum([memoryview(part).nbytes for part in parts])
         for lease in message.leases:
@@ -111,7 +115,7 @@ def load(message: native.Lease) -> Any:
 
 def name_of(function: Any) -> tuple[str, str] | None:
     """A plain stand-in for a function that pickle would send by its name, so that its task may be plain as a whole."""
-    if type(function) not in _NAMED or not standard.is_unaltered(_queues):
+    if type(function) not in _NAMED or _library_pickler() is not None:
         return None
     try:
         module, name = function.__module__, function.__qualname__
