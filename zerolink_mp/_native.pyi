@@ -214,7 +214,7 @@ def slab_of(pool: int, block: int, /) -> Lease: ...
 def locate(lease: Lease, slab_address: int, ordinal: int, /) -> None:
     """Tells a lease on a device block where this process has mapped its slab."""
 
-def defer_releases(bell: int, stream_getter: int, dlpack_device_type: int, /) -> None:
+def defer_releases(bell: int, stream_getter: int, capture_query: int, dlpack_device_type: int, /) -> None:
     """From now on a dropped storage over a slab keeps its block until `take_dropped`; with no getter, for good."""
 
 def take_dropped(into: list[tuple[Lease, Callable[[], torch.UntypedStorage | None] | None, int, int]], /) -> None:

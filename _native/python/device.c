@@ -4,20 +4,29 @@
 #include <sys/eventfd.h>
 
 typedef int stream_getter_t(int32_t ordinal, void **stream);
+typedef int capture_query_t(void *stream, int *status);
 
 typedef struct dropped {
     struct dropped *next;
     zl_pool_t *pool;
     uint32_t block;
     PyObject *storage; /* a weak reference, or NULL for a pinned block */
-    void *stream;      /* the current stream of the thread that dropped the storage */
+    void *stream;      /* the current stream of the thread that dropped the storage, if that was being captured */
     int ordinal;
 } dropped_t;
 
 static dropped_t *_Atomic dropped;
 static _Atomic int bell = -1; /* an eventfd, once this process may have queued GPU work on slabs */
 static stream_getter_t *_Atomic current_stream;
+static capture_query_t *_Atomic query_capture;
 int zl_dlpack_gpu;
+
+/* This cannot be asked later. The stream may be another library's, which may destroy it at any time after the drop, and
+ * the driver can crash on the handle of a destroyed stream. */
+static bool is_capturing(void *stream) {
+    int status = 0;
+    return stream && !query_capture(stream, &status) && status;
+}
 
 /* Runs on any thread, with or without the GIL. If it cannot put the block on the list, nobody could tell when the GPU
  * has finished with it, so the lease is never ended. */
@@ -31,6 +40,7 @@ bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int or
         free(entry);
         return true;
     }
+    if (!is_capturing(entry->stream)) entry->stream = NULL;
     dropped_t *head = dropped;
     do entry->next = head;
     while (!atomic_compare_exchange_weak(&dropped, &head, entry));
@@ -40,8 +50,9 @@ bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int or
 
 static PyObject *defer_releases(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
-    unsigned long long getter;
-    if (!PyArg_ParseTuple(args, "iKi", &fd, &getter, &zl_dlpack_gpu)) return NULL;
+    unsigned long long getter, query;
+    if (!PyArg_ParseTuple(args, "iKKi", &fd, &getter, &query, &zl_dlpack_gpu)) return NULL;
+    query_capture = (capture_query_t *)(uintptr_t)query;
     current_stream = (stream_getter_t *)(uintptr_t)getter;
     bell = fd;
     Py_RETURN_NONE;

@@ -32,7 +32,6 @@ def _get_stream(ordinal, stream):
 def stand_in_for_torch():
     _torch.DLPACK_DEVICE_TYPE = 1
     _torch.initialise = _driver.api
-    _torch.allow_resizing = lambda ordinal: None
     _torch.current_stream = _current_stream
     _torch.stream_getter = lambda: ctypes.cast(_get_stream, ctypes.c_void_p).value
     torch.UntypedStorage.is_cuda = property(lambda storage: ordinal_of(storage) >= 0)

@@ -256,7 +256,7 @@ def test_a_forked_child_lets_go_of_dropped_blocks_and_frees_no_buffer_of_torchs(
     storage, buffer = new(MIB), Buffer()
     with standins.held():
         buffers.fill(storage, NEW)
-        _reaper.keep(buffer, [_streams.current(0)])
+        _reaper.keep(buffer)
         keep(buffer=weakref.ref(buffer))
         del storage, buffer
         assert mp.stats(0).live_bytes == MIB

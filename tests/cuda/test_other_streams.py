@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import threading
 import warnings
+from types import SimpleNamespace
 
 import buffers
 import pytest
@@ -208,3 +209,44 @@ def test_a_read_that_another_thread_queues_during_a_move_still_finds_the_old_mem
         dumps(tensor)
         refills = [torch.zeros(4).cuda() for _ in range(4)]
     assert (seen.tolist(), refills[0].tolist(), mp.is_pooled(tensor)) == ([1] * 4, [0] * 4, True)
+
+
+def test_a_feeder_thread_obeys_the_setting(pool, monkeypatch):
+    monkeypatch.setenv("ZEROLINK_CUDA_RELEASE", "calls")
+    queue, sent, dropped = multiprocessing.Queue(), [new(MIB)], new(MIB)
+    if buffers.REAL_TORCH:
+        with mp.cuda.use_pool():
+            sent.append(ones())
+    with foreign_capture():
+        del dropped
+        queue.put(sent)
+        wait_until(lambda: not queue.empty())
+    assert len(queue.get()) == len(sent)
+
+
+@on_sim
+@pytest.mark.parametrize("use", ["drop", "capture"])
+def test_another_librarys_stream_is_left_alone_once_it_may_be_destroyed(pool, monkeypatch, use):
+    """The real driver does not check a handle, and can crash on such a one."""
+    monkeypatch.setenv("ZEROLINK_CUDA_RELEASE", "calls")
+    tensor, other, asked, call_on = mp.share(ones()), ones(), [], _streams.call_on
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle := int(_driver.call_in(0, "cuStreamCreate", 1)))):
+        if use == "capture":
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
+            other.copy_(tensor)
+            graph.capture_end()
+        del tensor, other
+    _driver.call_in(0, "cuStreamDestroy", handle)
+    monkeypatch.setattr(_streams, "call_on", lambda stream, *rest: asked.append(stream) or call_on(stream, *rest))
+    wait_for_live_bytes(0)
+    assert (0, handle) not in asked
+
+
+def test_a_fence_that_passes_while_its_thread_is_kept_waiting_counts(monkeypatch):
+    def ask_and_lose_a_second():
+        asked.append(None)
+        return len(asked) > 1
+
+    asked = []
+    monkeypatch.setattr(_fences, "time", SimpleNamespace(monotonic=lambda: len(asked)))
+    assert _fences._pass_within([SimpleNamespace(has_passed=ask_and_lose_a_second)], 0.002)

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import multiprocessing
 import os
 import pickle
 import random
@@ -18,6 +19,7 @@ from support import (
     KIB,
     MIB,
     PATIENCE_S,
+    Peer,
     dumps,
     echo,
     finish,
@@ -88,10 +90,10 @@ def test_a_storage_outlives_a_killed_producer(mode):
     assert values(others[0]) == [9]
 
 
-def test_the_locker_waits_for_a_process_that_has_not_used_the_pool_yet(pool, start_peer):
-    maker = start_peer()
-    message = maker.call(dump_new, MIB, 3)
-    kill(maker.process)
+def test_the_locker_waits_for_a_process_that_has_not_used_the_pool_yet(pool):
+    with Peer(multiprocessing.get_context("fork")) as maker:  # making one of our own pipes would use the pool
+        message = maker.call(dump_new, MIB, 3)
+        kill(maker.process)
     assert not lib.zl_is_member(home().c)
     with open(f"/proc/self/fd/{home().descriptor()}", "rb") as as_the_locker_has_it:
         assert server.has_members(as_the_locker_has_it.fileno())

@@ -261,8 +261,7 @@ def test_record_stream_refuses_what_it_cannot_mean(pool):
 def capture_before_our_import(tensor):
     capture_something(tensor)
     kept["graph"] = torch.cuda.CUDAGraph()
-    addresses.capture_streams.clear()
-    addresses._imported_late = True
+    addresses._has_captured, addresses._imported_late = False, True
 
 
 def capture_something(_):

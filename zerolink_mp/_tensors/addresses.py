@@ -21,9 +21,9 @@ gate = threading.RLock()
 """Held around GPU housekeeping and moves. A capture passes through it, so none begins in the middle of those."""
 
 capture_streams: set[tuple[int, int]] = set()
-"""The ordinal and the handle of each stream on which torch has begun a capture."""
+"""The ordinal and the handle of each stream on which torch has begun a capture, and not ended it."""
 
-_imported_late = False
+_has_captured = _imported_late = False
 
 
 def keep_in_place(storage: torch.UntypedStorage) -> None:
@@ -37,7 +37,7 @@ def _had_graphs_at_import() -> bool:
 
 def all_may_be_kept() -> bool:
     """A graph may have recorded any address."""
-    return storages.cuda_export() is None or bool(capture_streams) or _had_graphs_at_import()
+    return storages.cuda_export() is None or _has_captured or _had_graphs_at_import()
 
 
 def may_be_kept(storage: torch.UntypedStorage) -> bool:
@@ -47,12 +47,27 @@ def may_be_kept(storage: torch.UntypedStorage) -> bool:
 
 def _noting_capture(original: Callable[..., Any]) -> Callable[..., Any]:
     def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        global _has_captured
         with gate:
-            stream = torch.cuda.current_stream()
+            stream, _has_captured = torch.cuda.current_stream(), True
             capture_streams.add((stream.device_index, stream.cuda_stream))
             return original(*args, **kwargs)
 
     return capture_begin
+
+
+def _noting_end(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The stream may be another library's, which may destroy it. The driver can then crash on its handle."""
+
+    def capture_end(*args: Any, **kwargs: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            with gate:
+                capture_streams.discard((stream.device_index, stream.cuda_stream))
+
+    return capture_end
 
 
 def _noting_export(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,6 +109,7 @@ def install() -> None:
     _imported_late = torch.cuda.is_initialized()
     tensor: Any = torch.Tensor
     patch(torch.cuda.CUDAGraph, "capture_begin", _noting_capture)
+    patch(torch.cuda.CUDAGraph, "capture_end", _noting_end)
     patch(tensor, "__dlpack__", _noting_export)
     tensor.__cuda_array_interface__ = property(_noting_export(tensor.__cuda_array_interface__.fget))
     if (share := storages.cuda_export()) is not None:

@@ -75,12 +75,12 @@ def place(ordinals: Iterable[int], suspects: Iterable[Stream] = ()) -> list[Mark
 def _pass_within(fences: list[Mark], seconds: float) -> bool:
     started = time.monotonic()
     with _streams.relaxed():
-        while not all(fence.has_passed() for fence in fences):
-            if (waited := time.monotonic() - started) > seconds:
-                return False
+        while True:
+            waited = time.monotonic() - started  # read first, since this thread may lose its turn after it has asked
+            if (have_passed := all(fence.has_passed() for fence in fences)) or waited > seconds:
+                return have_passed
             if waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 8, _POLL_SECONDS))
-    return True
 
 
 def passes_soon(fences: list[Mark]) -> bool:

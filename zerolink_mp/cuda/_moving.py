@@ -82,11 +82,11 @@ def _queue_copies(moves: list[_Move], stream: Stream) -> None:
     _streams.copy_each([(move.lease.address, move.source, move.lease.nbytes) for move in moves], stream)
 
 
-def _swap(moves: list[_Move], stream: Stream) -> None:
+def _swap(moves: list[_Move]) -> None:
     """The old memory is kept for the work that is queued by now. Any thread may have queued a read of it."""
     global _cached_by_torch_bytes
     swap: Any = storages.any_swap()
-    _reaper.keep([move.donor for move in moves], [stream])
+    _reaper.keep([move.donor for move in moves])
     for move in moves:
         if declared := _torch.declared_streams(move.storage):
             move.lease.streams.update(declared)
@@ -110,7 +110,7 @@ def _move_in_stream_order(gpu: Gpu, users: Users, refusals: dict[torch.UntypedSt
         _queue_copies(moves, stream)
         for move in moves:
             move.lease.streams.add(stream)
-        _swap(moves, stream)
+        _swap(moves)
         for other in declared:
             _streams.join(other, [stream])
 
@@ -151,7 +151,7 @@ def _move_and_wait(gpu: Gpu, users: Users, purpose: Purpose, refusals: dict[torc
             moves = _still_movable(moves)
             written = {storage for storage, user, version in versions if tensors.version(user) != version}
             users = {move.storage: users[move.storage] for move in moves if move.storage in written}
-            _swap([move for move in moves if move.storage not in users], copying)
+            _swap([move for move in moves if move.storage not in users])
         if not (moves := [move for move in moves if move.storage in users]):
             return
     refusals.update(dict.fromkeys(users, Fallback.cuda_being_written))

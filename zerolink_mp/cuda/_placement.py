@@ -79,13 +79,13 @@ def _place_on(
         return dict.fromkeys(users, Fallback.cuda_unavailable)
     if storages.any_swap() is None or tensors.version_counter() is None:
         return dict.fromkeys(users, Fallback.unmovable)
-    if purpose is not Purpose.delegated_send:
+    if not (is_delegated := purpose is Purpose.delegated_send):
         _streams.refuse_capture("share a CUDA tensor", [_streams.current(ordinal)])
     refusals, movable = {}, {}
     with addresses.gate:
         all_stay = addresses.all_may_be_kept()
         for storage in users:
-            if native.lease_of(storage) is not None or _segments.window_on(storage, ordinal) is not None:
+            if native.lease_of(storage) is not None or _segments.window_on(storage, ordinal, is_delegated) is not None:
                 continue
             if all_stay or addresses.may_be_kept(storage):
                 refusals[storage] = Fallback.cuda_address_kept

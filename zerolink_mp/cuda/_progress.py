@@ -152,7 +152,7 @@ def wait(handle: bytes, lease: native.Lease, storage: torch.UntypedStorage, stre
         try:
             _streams.call_on(stream, "cuStreamWaitValue64", pointer, number, 0)
         finally:
-            _reaper.keep(use, [stream])
+            _reaper.keep(use)
 
 
 def _wait_on_host(board: _Board, index: int, number: int) -> None:

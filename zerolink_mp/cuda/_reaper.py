@@ -13,7 +13,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -43,8 +43,8 @@ class _Job:
     """An object to keep alive until the work that was queued before is done."""
 
     kept: object
-    streams: tuple[Stream, ...]
-    """The streams known to have used it. A fence must wait for the end of a capture on one."""
+    captured: Stream | None = None
+    """The stream on which it was dropped, if that was being captured. A fence must wait for the capture's end."""
     fences: list[Mark] | None = None
 
 
@@ -70,17 +70,17 @@ def start() -> None:
         _fences.require_driver()
         _fences.allowed_in_background()  # a bad setting must raise here, and not on the background thread
         getter, bell = _torch.stream_getter(), os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        native.defer_releases(bell, getter, _torch.DLPACK_DEVICE_TYPE)
+        native.defer_releases(bell, getter, _streams.capture_query(), _torch.DLPACK_DEVICE_TYPE)
         _bell = bell
         slabs.settle = settle
         atexit.register(_stop)
         threading.Thread(target=_run, args=(bell,), name="zerolink-cuda", daemon=True).start()
 
 
-def keep(kept: object, streams: Iterable[Stream]) -> None:
-    """Keeps an object alive until all queued work is done, of which that on `streams` needs it."""
+def keep(kept: object) -> None:
+    """Keeps an object alive until all queued work is done."""
     with addresses.gate:
-        _jobs.append(_Job(kept, tuple(streams)))
+        _jobs.append(_Job(kept))
 
 
 def drain(*, with_chores: bool = False, in_background: bool = False) -> None:
@@ -140,18 +140,18 @@ def _queue_dropped() -> None:
     taken = _dropped[:]
     for lease, weak, ordinal, handle in taken:
         if weak is not None:
-            _jobs.append(_Job(lease, ((ordinal, handle),)))
+            _jobs.append(_Job(lease, (ordinal, handle) if handle else None))
             # A storage that was resized has left its block, but still has the Lease that it was known by.
             if (storage := weak()) is not None and native.lease_of(storage) is None:
                 vars(storage).pop("_zerolink_lease", None)
         elif has_pinned:
-            _jobs.append(_Job(lease, ()))
+            _jobs.append(_Job(lease))
     del _dropped[: len(taken)]
 
 
 def _place_fences() -> None:
     if new := list(itertools.takewhile(lambda job: job.fences is None, reversed(_jobs))):
-        fences = _fences.place(_streams.active_ordinals(), {stream for job in new for stream in job.streams})
+        fences = _fences.place(_streams.active_ordinals(), {job.captured for job in new if job.captured})
         for job in reversed(new):
             job.fences = fences
 
@@ -186,7 +186,7 @@ def _stop() -> None:
     if _bell is not None:
         with addresses.gate:
             _stopped = True
-            native.defer_releases(_bell, 0, _torch.DLPACK_DEVICE_TYPE)
+            native.defer_releases(_bell, 0, _streams.capture_query(), _torch.DLPACK_DEVICE_TYPE)
 
 
 @forks.in_child

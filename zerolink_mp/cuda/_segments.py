@@ -86,7 +86,8 @@ def _can_repeat(function: Any, keywords: dict[str, Any]) -> bool:
         "torch.functional",
         "torch.nn.functional",
     )
-    return is_torchs and not (in_place or name == "backward" or keywords.get("inplace") or "out" in keywords)
+    has_target = keywords.get("inplace") or keywords.get("out") is not None
+    return is_torchs and not (in_place or name == "backward" or has_target)
 
 
 class _Routing(TorchFunctionMode):
@@ -203,7 +204,7 @@ def _export(segment: Any, ordinal: int) -> _mappings.Mapped:
     return mapped
 
 
-def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | None:
+def window_on(storage: torch.UntypedStorage, ordinal: int, in_background: bool) -> native.Lease | None:
     """A window over the storage, or None if it is not in a segment. Call it under `addresses.gate`."""
     global _sends_until_review
     if (segment := segment_at(storage.data_ptr())) is None:
@@ -211,7 +212,7 @@ def window_on(storage: torch.UntypedStorage, ordinal: int) -> native.Lease | Non
     # Return finished windows to torch here too. The background thread is too slow for a fast loop of sends, which
     # would make torch ask for ever more segments.
     if (_sends_until_review := _sends_until_review - 1) < 0:
-        _reaper.try_to_drain()
+        _reaper.try_to_drain(in_background=in_background)
         _end_loans()
     mapped = _export(segment, ordinal)
     window = native.slab_window(mapped.slab, storage.data_ptr() - segment.address, storage.nbytes())

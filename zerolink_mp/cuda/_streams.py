@@ -1,5 +1,6 @@
 """Streams and events within one process. A stream is the pair of its GPU's ordinal and its handle."""
 
+import ctypes
 import functools
 import time
 from collections import defaultdict
@@ -21,6 +22,7 @@ _LEGACY = 1
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _CAPTURE_IMPLICIT = 906
+_DESTROYED = (400, 709)
 _CAPTURE_POLL_SECONDS = 0.002
 
 _spare_events: defaultdict[int, list[Any]] = defaultdict(list)
@@ -62,9 +64,15 @@ def is_capturing(stream: Stream) -> bool:
     try:
         return bool(int(call_on(stream, "cuStreamIsCapturing")))
     except _driver.DriverError as error:
-        if error.code != _CAPTURE_IMPLICIT:
+        if error.code not in (_CAPTURE_IMPLICIT, *_DESTROYED):
             raise
-        return True
+        return error.code == _CAPTURE_IMPLICIT
+
+
+@functools.cache
+def capture_query() -> int:
+    """The address of the driver's function for `is_capturing`, for a thread that may not have the GIL."""
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuStreamIsCapturing, ctypes.c_void_p).value or 0
 
 
 def torch_is_capturing() -> bool:
