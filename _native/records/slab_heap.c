@@ -22,18 +22,28 @@ void zl_slab_heap_init(zl_pool_t *pool, zl_slab_t *slab) {
     zl_heap_init(&inner, &slab->heap);
 }
 
+static uint32_t length_of(const zl_page_t *run) {
+    return run->tag >= ZL_RUN_USED ? run->pages : 1u << (run->tag & ZL_RUN_DETAIL);
+}
+
 /* A large block takes the first free pages that are enough, across as many runs as it needs. A run of its own would
- * have to be a power of two long, and a model's weights would then leave a third of each slab empty. */
+ * have to be a power of two long, and a model's weights would then leave a third of each slab empty.
+ * Free pages in a row are at most two runs of each order, so taking or giving them fits the journal. */
 static bool take_pages(zl_pool_t *inner, zl_slab_t *slab, uint64_t size_bytes, zl_block_t *place) {
     uint32_t pages = (uint32_t)((place->size_bytes - 1) / ZL_PAGE_BYTES + 1), first = 0, end = 0;
     if (slab->heap.used_pages + pages > inner->end_page + 1) return false;
-    while (end < first + pages && end < inner->space_pages)
-        if (!zl_is_free_until(inner, end, &end)) first = end;
+    /* One of those runs has over a quarter of the pages. So a slab with only small holes needs no walk. */
+    if (!zl_buddy_orders(&slab->heap, (pages + 1) / 4 + 1)) return false;
+    while (end < first + pages && end < inner->space_pages) {
+        const zl_page_t *page = &slab->pages[end];
+        end += length_of(page);
+        if (page->tag >= ZL_RUN_USED) first = end;
+    }
     place->run = first;
     place->offset = (uint64_t)first * ZL_PAGE_BYTES << slab->shift;
     if (end < first + pages || place->offset + size_bytes > slab->size_bytes) return false;
     for (uint32_t run = first; run < first + pages; run += slab->pages[run].pages) {
-        uint32_t length = 1u << (slab->pages[run].tag & ZL_RUN_DETAIL), wanted = first + pages - run;
+        uint32_t length = length_of(&slab->pages[run]), wanted = first + pages - run;
         zl_buddy_take(inner, &slab->heap, run, length < wanted ? length : wanted);
     }
     return true;

@@ -164,15 +164,16 @@ def test_a_capture_on_a_blocking_stream_is_seen_and_left_valid(pool):
     wait_for_live_bytes(0)
 
 
-@pytest.mark.parametrize("typed", ["calls", " Calls "])
-def test_the_setting_leaves_any_capture_valid_and_the_block_held(pool, monkeypatch, typed):
+@pytest.mark.parametrize(("typed", "device"), [("calls", "cpu"), (" Calls ", 0)])
+def test_the_setting_leaves_any_capture_valid_and_the_block_held(pool, monkeypatch, typed, device):
     monkeypatch.setenv("ZEROLINK_CUDA_RELEASE", typed)
-    storage = new(MIB)
+    dropped = mp.empty(MIB, pin_memory=True) if device == "cpu" else new(MIB)
     with foreign_capture():
-        del storage
+        del dropped
         let_the_background_thread_run()
-        assert len(_reaper._jobs) == 1
-    wait_for_live_bytes(0)
+        held = len(_reaper._jobs)
+    assert held == 1
+    wait_for_live_bytes(0, device)
 
 
 def test_an_invalidated_capture_is_explained_and_the_next_is_spared(pool):

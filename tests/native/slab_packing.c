@@ -10,6 +10,7 @@ enum { PAGES = ZL_SLAB_HEAP_PAGES, EDGE_PAGES = 5 /* the fewest that a large blo
 
 static zl_pool_t *pool;
 static uint32_t device;
+static const zl_slab_t *record;
 static uint64_t longest_journal;
 
 static void watch_journal(const char *step) {
@@ -23,8 +24,22 @@ static void open_slab(uint64_t size_bytes) {
     EXPECT_OK(zl_device_add(pool, &(zl_device_t){.uuid = {1}, .limit_bytes = size_bytes}, &device));
     EXPECT_OK(zl_alloc(pool, ZL_SLAB_RECORD_BYTES, ZL_SLAB, true, &slab));
     EXPECT_OK(zl_slab_open(pool, slab, device, size_bytes, ZL_SLAB_SHARED, 0, &none));
+    record = zl_slab_at(pool, slab);
     zl_release(pool, slab);
     on_step = watch_journal;
+}
+
+static uint64_t longest_hole_bytes(void) {
+    uint64_t longest = 0, start = 0, page_bytes = (uint64_t)ZL_PAGE_BYTES << record->shift;
+    for (uint32_t end = 0; end * page_bytes < record->size_bytes;) {
+        const zl_page_t *run = &record->pages[end];
+        end += run->tag >= ZL_RUN_USED ? run->pages : 1u << (run->tag & ZL_RUN_DETAIL);
+        if (run->tag >= ZL_RUN_USED)
+            start = end * page_bytes;
+        else
+            longest = zl_max(longest, zl_min(end * page_bytes, record->size_bytes) - start);
+    }
+    return longest;
 }
 
 /* 0 if there is no room. */
@@ -32,6 +47,7 @@ static uint32_t take(uint64_t size_bytes) {
     uint32_t block;
     zl_status_t status = zl_slab_alloc(pool, device, size_bytes, false, &block);
     EXPECT(status == ZL_OK || status == ZL_NO_SPACE);
+    EXPECT(!status || size_bytes <= (uint64_t)ZL_SMALL_BYTES << record->shift || size_bytes > longest_hole_bytes());
     return status ? 0 : block;
 }
 
@@ -84,6 +100,20 @@ static void longest_change(void) {
     printf("longest_journal=%llu\n", (unsigned long long)longest_journal);
 }
 
+/* Each hole is the only room in the slab, and starts where its runs are shortest. */
+static void exact_holes(void) {
+    for (uint32_t pages = EDGE_PAGES; pages < 70; pages++) {
+        open_slab(PAGES * PAGE);
+        uint32_t left = take(65 * PAGE), hole = take(pages * PAGE), right = take((PAGES - 65 - pages) * PAGE);
+        zl_release(pool, hole);
+        EXPECT(!take(pages * PAGE + 1) && (hole = take(pages * PAGE)));
+        zl_release(pool, left);
+        zl_release(pool, hole);
+        zl_release(pool, right);
+        expect_whole_and_close(PAGES * PAGE);
+    }
+}
+
 static unsigned steps_left;
 
 static void die_at_last_step(const char *step) {
@@ -115,6 +145,11 @@ static void deaths(void) {
 }
 
 int main(int argc, char **argv) {
-    static const test_case_t cases[] = {{"churn", churn}, {"longest-change", longest_change}, {"deaths", deaths}};
+    static const test_case_t cases[] = {
+        {"churn", churn},
+        {"exact-holes", exact_holes},
+        {"longest-change", longest_change},
+        {"deaths", deaths},
+    };
     return run_case(argc, argv, cases, COUNT(cases));
 }

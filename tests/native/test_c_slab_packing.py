@@ -7,6 +7,10 @@ def test_blocks_of_any_size_leave_a_slab_of_any_size_whole(program):
     run(program("slab_packing"), "churn")
 
 
+def test_a_block_finds_a_hole_of_just_its_size(program):
+    run(program("slab_packing"), "exact-holes")
+
+
 def test_the_longest_change_fits_the_journal(program):
     run(program("slab_packing"), "longest-change")
 
