@@ -5,11 +5,12 @@ import multiprocessing.reduction
 import buffers
 import pytest
 import standins
+import torch
 from buffers import Stream, new, values, wait_for_live_bytes
 from cuda_support import on_standins
 from support import KIB, MIB, PATIENCE_S, finish, mp, start, wait_until
 
-from zerolink_mp.cuda import _fences
+from zerolink_mp.cuda import _fences, _streams
 
 OLD, NEW = 1, 2
 
@@ -65,3 +66,16 @@ def test_a_task_comes_after_the_callers_stream(mode, monkeypatch, pickler):
             asked, result = standins.calls()["cuEventQuery"], workers.apply_async(values, (storage,))
             wait_until(lambda: result.ready() or standins.calls()["cuEventQuery"] > asked + 10)
         assert result.get(PATIENCE_S) == [NEW]
+
+
+def on_the_second_gpu(_):
+    return mp.empty(4, device=1)
+
+
+@pytest.mark.tiers("sim")
+def test_a_pools_threads_make_no_context_on_a_gpu_that_the_program_does_not_use(mode):
+    with mp.get_context("fork").Pool(1) as workers:
+        workers.apply(on_the_second_gpu, (None,))
+        wait_for_live_bytes(0, device=1)
+        workers.apply(on_the_second_gpu, (torch.empty(4, device=1),))
+        assert (_streams.active_ordinals(), workers.apply(_streams.active_ordinals)) == ([1], [1])
