@@ -11,7 +11,7 @@ typedef struct dropped {
     zl_pool_t *pool;
     uint32_t block;
     PyObject *storage; /* a weak reference, or NULL for a pinned block */
-    void *stream;      /* the current stream of the thread that dropped the storage, if that was being captured */
+    void *stream;      /* the current stream of the thread that dropped the storage, if that may be in a capture */
     int ordinal;
 } dropped_t;
 
@@ -22,10 +22,10 @@ static capture_query_t *_Atomic query_capture;
 int zl_dlpack_gpu;
 
 /* This cannot be asked later. The stream may be another library's, which may destroy it at any time after the drop, and
- * the driver can crash on the handle of a destroyed stream. */
-static bool is_capturing(void *stream) {
+ * the driver can crash on the handle of a destroyed stream. A thread with no context may get no answer. */
+static bool may_be_captured(void *stream) {
     int status = 0;
-    return stream && !query_capture(stream, &status) && status;
+    return stream && (query_capture(stream, &status) || status);
 }
 
 /* Runs on any thread, with or without the GIL. If it cannot put the block on the list, nobody could tell when the GPU
@@ -40,7 +40,7 @@ bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int or
         free(entry);
         return true;
     }
-    if (!is_capturing(entry->stream)) entry->stream = NULL;
+    if (!may_be_captured(entry->stream)) entry->stream = NULL;
     dropped_t *head = dropped;
     do entry->next = head;
     while (!atomic_compare_exchange_weak(&dropped, &head, entry));

@@ -44,7 +44,7 @@ class _Job:
 
     kept: object
     captured: Stream | None = None
-    """The stream on which it was dropped, if that was being captured. A fence must wait for the capture's end."""
+    """The stream on which it was dropped, if that may be in a capture. A fence must wait for the capture's end."""
     fences: list[Mark] | None = None
 
 
