@@ -47,7 +47,7 @@ class Owner:
         The standard queue and process pool do that and do not say so, so the only clue is what the thread runs.
         """
         target = getattr(threading.current_thread(), "_target", None)
-        return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks")
+        return getattr(target, "__qualname__", None) in ("Queue._feed", "Pool._handle_tasks", "Supervisor._feed")
 
 
 class Stranger(Owner):
