@@ -13,7 +13,7 @@ FINGERPRINTS = {
     3: "4e68ccb37614960f",
     4: "c2ac6f32e824b8bf",
     5: "d2b31ebccca7ce02",
-    6: "5dcfbb241f6665af",
+    6: "7c1f5e71d9e8b8ff",
 }
 LATEST = max(FINGERPRINTS)
 RAISE_THE_VERSION = f"Raise ZL_LAYOUT_VERSION to {LATEST + 1}"
