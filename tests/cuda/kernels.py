@@ -17,7 +17,7 @@ from zerolink_mp.cuda import _driver
 ON_HARDWARE = os.environ.get("ZEROLINK_TEST_CUDA") == "gpu"
 _CYCLES_PER_SECOND = 2e9
 # Far longer than anything that a test does meanwhile. A real kernel cannot be cut short, so there it is only long.
-_STALL_SECONDS = 3 if ON_HARDWARE else PATIENCE_S
+_STALL_SECONDS = 5 if ON_HARDWARE else PATIENCE_S
 
 _busy_until = {}
 

@@ -15,12 +15,19 @@ MOST_TELLING_FIRST = (
     "test_a_first_send_moves_the_tensor",
     "test_kernel_races.py",
     "test_rdma_can_register",
+    "cuda/test_other_streams.py",
+    "cuda/test_models.py",
+    "as_by_fsdp",
+    "storm",
     "cuda/test_sharing.py",
     "test_pinning.py",
-    "test_storm.py",
     "test_deaths.py",
+    "tests/workers/",
+    "tests/channels/",
     "cuda/test_tensors.py",
 )
+# These fill the GPU or read its free memory, so only a lane that is alone takes them.
+ALONE, ALONE_VARIABLE = "cuda/test_whole_gpu.py", "ZEROLINK_TEST_LANE_IS_ALONE"
 
 _reports = []
 
@@ -69,7 +76,7 @@ def pytest_runtestloop(session):
     items = sorted(session.items, key=_place)
     _tell(collected=[item.nodeid for item in items])
     for item in items:
-        if claim(_events.parent, item.nodeid):
+        if (os.environ[ALONE_VARIABLE] or ALONE not in item.nodeid) and claim(_events.parent, item.nodeid):
             _tell(started=item.nodeid)
             _reports.clear()
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)

@@ -1,4 +1,4 @@
-"""Run this folder's tests and the benchmark on a machine that has torch, pytest and a C compiler, but no package index.
+"""Run this folder's tests and the benchmark on a machine that has torch, NumPy and a C compiler, but no package index.
 
 On a machine that has an index, fill a folder with wheels for the other machine's Python and processor:
 
@@ -9,9 +9,9 @@ Take that folder and this checkout across, and there:
     python tests/cuda/run_offline.py all WHEELS --out RESULTS
 
 Within eight minutes that runs doctor, the tests with the most telling first, the benchmark against torch's CUDA IPC and
-the send of a model. Each has a watchdog. Time that is left goes to the tests that had no turn, and then to a second try
-of each failure by itself. RESULTS gets results.jsonl and log.txt as the run goes, and summary.txt at its end. For one
-part only, with no watchdog:
+the send of a model. Each has a watchdog. Time that is left goes to the tests that had no turn, to a second try of each
+failure by itself, and to more rounds of the benchmark. RESULTS gets results.jsonl and log.txt as the run goes, and
+summary.txt at its end. For one part only, with no watchdog:
 
     python tests/cuda/run_offline.py test WHEELS [pytest's arguments]
     python tests/cuda/run_offline.py bench WHEELS [the bench command's arguments]
@@ -21,7 +21,6 @@ the interpreter's packages nor the checkout change.
 """
 
 import argparse
-import collections
 import contextlib
 import json
 import os
@@ -29,36 +28,39 @@ import platform
 import resource
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
+import lane
+import verdict
 import watchdog
 from standins import build
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SOURCES = ("_native", "zerolink_mp", "tests", "setup.py", "pyproject.toml", "README.md", "LICENSE")
-# These are fetched without dependencies, so all are listed: pytest's plugins would otherwise bring a second pytest.
+# These are fetched without dependencies, so all are listed. Pytest is among them so that a rehearsal has the same one.
 # cuda-bindings is left out, because a CUDA build of torch installs it.
 BUILD = ("setuptools>=77", "cffi>=1.17", "pycparser")
-RUN = ("psutil>=5.9", "rich>=13", "markdown-it-py", "mdurl", "pygments", "pytest-forked", "pytest-timeout", "py")
+RUN = ("psutil>=5.9", "rich>=13", "markdown-it-py", "mdurl", "pygments")
+TEST = ("pytest>=8", "iniconfig", "packaging", "pluggy", "pytest-forked", "pytest-timeout", "py")
 
 BUILD_COMMAND = ["setup.py", "--quiet", "build_ext", "--inplace"]
-TESTS = ["tests/cuda", *(f"tests/memory/test_{name}.py" for name in ("storm", "deaths", "stopped_owner"))]
-BENCH_ROWS, BENCH_ROUNDS = ("cuda-sync", "cuda-vmm"), 3
-TARGET_SPEEDUP = 10
+MEMORY_TESTS = ("test_storm.py", "test_deaths.py", "test_stopped_owner.py", "locker/test_locker.py")
+TEST_PATHS = ("tests/cuda", "tests/channels", "tests/workers", *(f"tests/memory/{name}" for name in MEMORY_TESTS))
+# Of the host's tests, only those in which processes are killed or stopped. They have seldom met many cores.
+TESTS = [*TEST_PATHS, "-k", "cuda or kill or dead or death or die or storm or stopped"]
 # The rest of the time is kept for the measurements, which need the GPU to themselves.
-TESTS_SHARE = 0.62
+TESTS_SHARE = 0.55
 CLEARING_UP_S = 8
 
 
 def fetch(wheels, python_version, machine):
     platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
     options = ["--no-deps", "--only-binary=:all:", f"--python-version={python_version}", f"--dest={wheels}", *platforms]
-    return subprocess.call([sys.executable, "-m", "pip", "download", *options, *BUILD, *RUN])
+    return subprocess.call([sys.executable, "-m", "pip", "download", *options, *BUILD, *RUN, *TEST])
 
 
 @contextlib.contextmanager
@@ -78,8 +80,12 @@ def unpacked(wheels):
         environment = {"ZEROLINK_TEST_CUDA": "gpu", **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
         # Torch may be installed without its bytecode, and each process would then compile it again.
         environment |= {"PYTHONPYCACHEPREFIX": str(Path(scratch, "bytecode")), "PYTHONDONTWRITEBYTECODE": ""}
-        on_gpu = environment["ZEROLINK_TEST_CUDA"] == "gpu"
-        yield copy, environment, {} if on_gpu else build.environment(build.build(scratch), scratch, runtime=True)
+        environment["OMP_NUM_THREADS"] = "1"  # or each lane would start a thread for every core
+        for_programs = {}
+        if environment["ZEROLINK_TEST_CUDA"] != "gpu":
+            for_programs = build.environment(build.build(scratch), scratch, runtime=True)
+            for_programs["CUDA_STANDIN_SKIP_KERNELS"] = "1"  # the benchmark's only kernel just takes time
+        yield copy, environment, for_programs
 
 
 def run_one_part(wheels, action, rest):
@@ -92,63 +98,66 @@ def run_one_part(wheels, action, rest):
         return subprocess.call(command, cwd=copy, env=environment | for_programs)
 
 
-def measure(run, limit_s, until_s, variables):
-    """Returns lines for the summary. Each round of each row is a command, so a crash of torch's loses only that one."""
-    rounds, model = {row: [] for row in BENCH_ROWS}, None
-    for number in range(BENCH_ROUNDS):
-        for row, medians in rounds.items():
-            if run.outcomes.get(f"bench {row}, round 1") == ["hung"]:
+class Measurements:
+    """Each round of each row is a command, so a crash of torch's loses only that one."""
+
+    def __init__(self, run, limit_s, until_s, variables):
+        self.rounds, self.model = {row: [] for row in verdict.ROWS}, ""
+        self._run, self._limit_s, self._until_s, self._variables = run, limit_s, until_s, variables
+
+    def _take(self, name, command):
+        return self._run.command(name, command, self._limit_s, self._until_s, self._variables)
+
+    def bench(self, rows, number):
+        for row in rows:
+            has_hung = self._run.outcomes.get(f"bench {row}, round 1") == ["hung"]
+            if number > 1 and (has_hung or self._run.elapsed_s >= self._until_s):
                 continue
             command = ["-m", "zerolink_mp", "bench", "--json", "--rounds", "1", "--rows", row]
-            if output := run.command(f"bench {row}, round {number + 1}", command, limit_s, until_s, variables):
-                medians.append(json.loads(output)["results"][0]["medians"])
-        if number == 0:
-            model = run.command("model", ["tests/cuda/model_send.py"], limit_s, until_s, variables)
-    return [
-        *(compare(row, medians) for row, medians in rounds.items() if medians),
-        *([model.rstrip()] if model else []),
-    ]
+            if output := self._take(f"bench {row}, round {number}", command):
+                self.rounds[row].append(json.loads(output)["results"][0]["medians"])
+
+    def send_model(self):
+        self.model = self._take("model", ["tests/cuda/model_send.py"]) or ""
 
 
-def compare(row, rounds):
-    theirs, ours = (statistics.median(each[name] for each in rounds) for name in ("torch", "zerolink_mp"))
-    return (
-        f"{row}: torch {theirs * 1e6:.0f} us a tensor, zerolink_mp {ours * 1e6:.0f} us, {theirs / ours:.1f}x "
-        f"(the target is {TARGET_SPEEDUP}x; medians of {len(rounds)} rounds)"
-    )
-
-
-def summary(run, tier, figures):
-    counts = collections.Counter(run.outcomes.get(test, ["not run"])[0] for test in run.tests)
-    faults = {name: outcomes for name, outcomes in run.outcomes.items() if outcomes[0] not in watchdog.GOOD}
-    return [
-        *(f"{', then alone '.join(outcomes)}: {name}" for name, outcomes in faults.items()),
-        *figures,
-        "Tests: " + (", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or "none were collected"),
-        f"It took {run.elapsed_s:.0f} s, "
-        + ("on hardware." if tier == "gpu" else "on the stand-ins, and not on a GPU."),
-    ]
+def follow_the_plan(run, measurements, for_programs, lanes, limit_s, budget_s):
+    """What has had no turn comes before any second try, so that a lack of time costs only the second tries."""
+    until_s, first_rows, other_rows = budget_s - CLEARING_UP_S, verdict.TARGET_ROWS, verdict.ROWS[2:]
+    with run.meanwhile(["-c", "import pytest, torch, torch._dynamo"]):  # reads them from disk, and writes the bytecode
+        if run.command("build", BUILD_COMMAND, until_s, until_s) is None:
+            return
+    run.command("doctor", ["-m", "zerolink_mp", "doctor"], 2 * limit_s, until_s, for_programs)
+    run.pytest(TESTS, lanes, limit_s, TESTS_SHARE * budget_s)
+    measurements.bench(first_rows, 1)
+    measurements.send_model()
+    run.pytest(TESTS, 1, limit_s, until_s, only=[test for test in run.not_run() if lane.ALONE in test])
+    measurements.bench(other_rows, 1)
+    run.pytest(TESTS, lanes, limit_s, until_s, only=run.not_run() if run.tests else None)
+    measurements.bench(first_rows, 2)
+    run.pytest(TESTS, 1, limit_s, until_s, only=run.failed())
+    measurements.bench(first_rows, 3)
+    for number in (2, 3):
+        measurements.bench(other_rows, number)
 
 
 def run_all(wheels, out, budget_s, limit_s, lanes):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the watchdog gets the stacks of a hang with SIGABRT
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with unpacked(wheels) as (copy, environment, for_programs):
-        run, figures, until_s = watchdog.Run(out, copy, environment), [], budget_s - CLEARING_UP_S
+        run = watchdog.Run(out, copy, environment)
+        measurements = Measurements(run, 2 * limit_s, budget_s - CLEARING_UP_S, for_programs)
         try:
-            if run.command("build", BUILD_COMMAND, until_s, until_s) is not None:
-                run.command("doctor", ["-m", "zerolink_mp", "doctor"], 2 * limit_s, until_s, for_programs)
-                run.pytest(TESTS, lanes, limit_s, TESTS_SHARE * budget_s)
-                figures = measure(run, 2 * limit_s, until_s, for_programs)
-                run.pytest(TESTS, lanes, limit_s, until_s, only=run.not_run() if run.tests else None)
-                failed = [test for test in run.tests if run.outcomes.get(test, ["passed"])[0] not in watchdog.GOOD]
-                run.pytest(TESTS, 1, limit_s, until_s, only=failed)
+            follow_the_plan(run, measurements, for_programs, lanes, limit_s, budget_s)
         finally:
-            text = "\n".join(summary(run, environment["ZEROLINK_TEST_CUDA"], figures))
+            where = (
+                "on hardware" if environment["ZEROLINK_TEST_CUDA"] == "gpu" else "on the stand-ins, and not on a GPU"
+            )
+            lines = verdict.summary(run, measurements.rounds, measurements.model)
+            text = "\n".join([*lines, f"It took {run.elapsed_s:.0f} s, {where}."])
             (out / "summary.txt").write_text("\n".join([*(f"not run: {test}" for test in run.not_run()), text, ""]))
             print(f"\n{text}\nThe details are in {out}.")
-    is_sound = all(outcomes[0] in watchdog.GOOD for outcomes in run.outcomes.values())
-    return 0 if is_sound and run.tests and not run.not_run() else 1
+    return 0 if run.tests and not (run.not_run() or verdict.faults(run)) else 1
 
 
 def positive(text):
@@ -167,7 +176,7 @@ def main():
     parser.add_argument("--out", type=Path, help="for all: the folder for the results")
     parser.add_argument("--seconds", type=positive, default=480, help="for all: the limit of the whole run (480)")
     parser.add_argument("--watchdog", type=positive, default=45, help="for all: the limit of one test, in seconds (45)")
-    lanes = min(6, len(os.sched_getaffinity(0)))
+    lanes = min(8, len(os.sched_getaffinity(0)))
     parser.add_argument("--lanes", type=positive, default=lanes, help=f"for all: how many tests run at once ({lanes})")
     options, rest = parser.parse_known_args()
     if rest and options.action in ("fetch", "all"):

@@ -3,6 +3,7 @@
 These are meant for hardware. They run on the stand-ins too, with `kernels` supplying copies and waits in their place.
 """
 
+import multiprocessing
 import pickle
 import time
 import warnings
@@ -163,18 +164,24 @@ def look_at_the_next():
     return look(kept["queue"].get(timeout=PATIENCE_S))
 
 
-@pytest.mark.parametrize("state", ["with a slab", "first use"])
-def test_a_send_does_not_wait_for_another_streams_kernel(mode, start_peer, state):
-    """That kernel stands for a posted irecv, whose peer waits for this very message."""
-    keep(queue=mp.Queue())
+@pytest.mark.parametrize("case", ["with a slab", "first use", "new slab", "standard queue"])
+def test_a_send_does_not_wait_for_another_streams_kernel(mode, start_peer, case):
+    """That kernel stands for a posted irecv, whose peer waits for this very message.
+
+    CUDA allows the calls that map memory to wait for the GPU. The cases show whether a driver's do.
+    """
+    keep(queue=multiprocessing.Queue() if case == "standard queue" else mp.Queue())
     peer = start_peer()
+    peer.call(kernels.load)
     kernels.load()
-    if state == "with a slab":
+    if case != "first use":
         keep(earlier=send_to_self(make(0, "moved")))
     tensor = make(1, "moved")
     with stalled(torch.cuda.Stream()):
+        if case == "new slab":
+            tensor = fill(mp.empty(20 * MIB, dtype=torch.int32, device="cuda")[:MIB], 1)
         kept["queue"].put(tensor)
-    assert peer.call(look_at_the_next) == [1, 1]
+        assert peer.call(look_at_the_next) == [1, 1]
 
 
 @pytest.mark.parametrize("release", ["background", "calls"])

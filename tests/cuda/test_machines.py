@@ -1,10 +1,12 @@
 """Machines with several GPUs, with RDMA, or with AMD's GPUs."""
 
 import json
+import multiprocessing
 import os
 import pickle
 import re
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import buffers
@@ -12,7 +14,7 @@ import pytest
 import torch
 from buffers import new, read, values
 from cuda_support import on_standins
-from support import KIB, MIB, dumps, keep, kept, mp
+from support import KIB, MIB, dumps, keep, kept, mp, send_to_self
 
 from zerolink_mp._cli import main
 from zerolink_mp.cuda import _driver, _torch, vmm
@@ -90,6 +92,46 @@ def test_slabs_make_no_context_on_the_peers_that_they_are_granted_to(two_gpus, m
     assert (peer.call(read, "x"), peer.call(contexts), contexts()) == ([3], [1], [1])
 
 
+def through(queue, tensor):
+    queue.put(tensor)
+    return queue.get()
+
+
+def under_use_pool():
+    with mp.cuda.use_pool(1):
+        return send_to_self(torch.empty(4, device=1))
+
+
+def publish_and_attach(tensor):
+    with mp.publish(name := f"test-{uuid.uuid4().hex}", tensor):
+        return mp.attach(name)
+
+
+@with_real_torch
+@pytest.mark.parametrize("is_current", [True, False], ids=["current", "only named"])
+def test_no_call_makes_a_context_on_a_gpu_that_the_process_does_not_use(two_gpus, mode, is_current):
+    if is_current:
+        torch.cuda.set_device(1)
+    calls = {
+        "empty_async": lambda _: mp.empty_async(4, device=1).result(),
+        "empty": lambda _: mp.empty(4, device=1),
+        "pinned empty_async": lambda _: mp.empty_async(4, pin_memory=True).result(),
+        "reserve": lambda _: mp.reserve("2M", device=1).result(),
+        "share": mp.share,
+        "record_stream": lambda tensor: mp.cuda.record_stream(tensor, torch.cuda.Stream(1)),
+        "Queue": lambda tensor: through(mp.Queue(), tensor),
+        "standard queue": lambda tensor: through(multiprocessing.Queue(), tensor),
+        "use_pool": lambda _: under_use_pool(),
+        "publish": publish_and_attach,
+        "resize": lambda tensor: mp.share(tensor).untyped_storage().resize_(KIB),
+        "stats": lambda _: mp.stats(0),
+        "empty_cache": lambda _: mp.empty_cache(),
+    }
+    for name, call in calls.items():
+        call(torch.empty(4, device=1))
+        assert contexts() == [1], name
+
+
 @with_real_torch
 def test_a_gpu_that_is_first_used_later_can_write_to_an_earlier_slab(two_gpus):
     """Torch copies on the source's GPU, and tells nobody when it starts to use one. So the grant cannot wait."""
@@ -115,6 +157,9 @@ def test_a_receiver_does_not_rely_on_the_drivers_number_for_imported_memory(two_
     assert peer.call(where_and_what, "x") == (0, [5])
 
 
+RDMA_ATTRIBUTES = (110, 116)
+
+
 def rdma_can_register(storage):
     attribute = _driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
     return bool(_driver.call_in(0, "cuPointerGetAttribute", attribute, storage.data_ptr()))
@@ -127,16 +172,17 @@ def from_use_pool(nbytes):
 
 @pytest.mark.parametrize("make", [new, pytest.param(from_use_pool, marks=with_real_torch)])
 def test_rdma_can_register_a_slab_on_both_sides(start_peer, make):
-    peer, names = start_peer(), _driver.api().CUdevice_attribute
-    if not _driver.call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0):
+    peer, attribute = start_peer(), _driver.api().CUdevice_attribute
+    if not all(_driver.call("cuDeviceGetAttribute", attribute(number), 0) for number in RDMA_ATTRIBUTES):
         pytest.skip("this GPU has no RDMA for VMM memory")
     storage = make(MIB)
     assert (rdma_can_register(storage), peer.call(rdma_can_register, storage)) == (True, True)
 
 
 @on_standins
-def test_a_gpu_without_rdma_still_has_slabs(monkeypatch):
-    monkeypatch.setenv("CUDA_STANDIN_LACKS", "110")
+@pytest.mark.parametrize("attribute", RDMA_ATTRIBUTES, ids=["for VMM memory", "at all"])
+def test_a_gpu_without_rdma_still_has_slabs(monkeypatch, attribute):
+    monkeypatch.setenv("CUDA_STANDIN_LACKS", str(attribute))
     storage = new(MIB, 1)
     assert (values(storage), rdma_can_register(storage)) == ([1], False)
 
@@ -154,6 +200,7 @@ def rocm(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
 
 
+@on_standins
 def test_on_rocm_no_command_or_call_advises_nvidias_software(rocm, capsys):
     assert main(["doctor", "--json", "cuda-driver", "cuda-vmm"]) == 0
     checks = json.loads(capsys.readouterr().out)["checks"]
@@ -169,7 +216,7 @@ def listed(tensor):
     return tensor.tolist()
 
 
-@with_real_torch
+@pytest.mark.tiers("sim")
 @pytest.mark.filterwarnings("error:zerolink_mp")
 def test_on_rocm_gpu_and_pinned_tensors_are_torchs_own(rocm, start_peer):
     peer, tensor = start_peer(), torch.arange(4).cuda()

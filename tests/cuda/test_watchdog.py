@@ -8,6 +8,7 @@ from pathlib import Path
 import lane
 import pytest
 import run_offline
+import verdict
 import watchdog
 from support import is_running, wait_until
 
@@ -77,9 +78,14 @@ def test_a_hang_a_crash_and_a_broken_file_cost_only_their_own_results(run, tmp_p
 
 def test_lanes_run_each_test_once_and_a_second_try_runs_only_what_it_is_given(run, tmp_path):
     (tmp_path / "test_many.py").write_text("".join(f"def test_{number}(): pass\n" for number in range(20)))
+    (alone := tmp_path / lane.ALONE).parent.mkdir()
+    alone.write_text("def test_alone(): pass")
     run.pytest(["."], lanes=2, limit_s=40, until_s=80)
-    run.pytest(["."], lanes=1, limit_s=40, until_s=80, only=["test_many.py::test_7"])
-    assert [len(run.outcomes[test]) for test in run.tests] == [1] * 7 + [2] + [1] * 12
+    assert run.not_run() == [f"{lane.ALONE}::test_alone"]
+    run.pytest(["."], lanes=1, limit_s=40, until_s=80, only=["test_many.py::test_7", *run.not_run()])
+    assert {test: len(run.outcomes[test]) for test in run.tests if len(run.outcomes[test]) != 1} == {
+        "test_many.py::test_7": 2
+    }
 
 
 def test_a_command_is_ended_at_its_limit_and_none_starts_after_the_runs(run):
@@ -91,7 +97,32 @@ def test_a_command_is_ended_at_its_limit_and_none_starts_after_the_runs(run):
 
 def test_the_plan_names_only_what_exists():
     tests = Path(__file__).parents[1]
-    files = [*tests.glob("cuda/test_*.py"), *(tests.parent / path for path in run_offline.TESTS[1:])]
+    paths = [tests.parent / path for path in run_offline.TEST_PATHS]
+    files = [file for path in paths for file in (path.glob("test_*.py") if path.is_dir() else [path])]
     text = "".join(f"{file}\n{file.read_text()}" for file in files if file != Path(__file__))
-    assert [part for part in lane.MOST_TELLING_FIRST if part not in text] == []
-    assert tuple(row.name for row in CUDA_ROWS) == run_offline.BENCH_ROWS
+    assert [part for part in (*lane.MOST_TELLING_FIRST, lane.ALONE) if part not in text] == []
+    assert tuple(row.name for row in CUDA_ROWS) == verdict.ROWS
+
+
+def test_the_summary_holds_each_mode_to_the_targets(run):
+    run.tests = ["a[sync]", "a[vmm]", "b"]
+    run.outcomes = {"a[sync]": ["passed"], "a[vmm]": ["hung", "passed"], "bench cuda-vmm, round 2": ["out of time"]}
+    rounds = {row: [{"torch": 12e-4, "zerolink_mp": 1e-4}] for row in verdict.ROWS}
+    rounds["cuda-vmm"], rounds["cuda-busy-sync"] = (
+        [{"torch": 9.0, "zerolink_mp": 1.0}],
+        [{"torch": 1, "zerolink_mp": 2}],
+    )
+    rounds["cuda-16m-vmm"] = []
+    figures = {"torch": (1.06, 60), "sync": (1.01, 90), "vmm": (1.2, 50)}
+    model = "".join(
+        json.dumps({"way": way, "used_over_model": used, "wall_us_a_tensor": wall}) + "\n"
+        for way, (used, wall) in figures.items()
+    )
+    lines = verdict.summary(run, rounds, model)
+    assert lines[0] == "hung, then alone passed: a[vmm]" and not any("round 2" in line for line in lines)
+    assert lines[-3:] == [
+        "ZEROLINK_CUDA=sync: of its own tests 1 passed. It misses: cuda-busy-sync, the model's time.",
+        "ZEROLINK_CUDA=vmm: of its own tests 1 hung. It misses: cuda-vmm, the model's memory. "
+        "Not measured: cuda-16m-vmm.",
+        "Tests: 1 passed, 1 hung, 1 not run",
+    ]

@@ -138,8 +138,20 @@ class Run:
         self.record(name, outcome, seconds, output + errors)
         return output if outcome == "passed" else None
 
+    @contextlib.contextmanager
+    def meanwhile(self, arguments):
+        """Runs a command that has no result, for as long as a with block lasts."""
+        job = Job(arguments, self._folder, self._environment)
+        try:
+            yield
+        finally:
+            job.end()
+
     def not_run(self):
         return [test for test in self.tests if test not in self.outcomes]
+
+    def failed(self):
+        return [test for test in self.tests if self.outcomes.get(test, GOOD)[0] not in GOOD]
 
     def pytest(self, arguments, lanes, limit_s, until_s, only=None):
         """Runs tests side by side, each for up to `limit_s`. One that `until_s` cuts off counts as not run."""
@@ -148,14 +160,15 @@ class Run:
         with tempfile.TemporaryDirectory(prefix="zerolink-lanes-") as claims:
             for test in set(self.tests) - set(self.tests if only is None else only):
                 lane.claim(claims, test)
-            running = [_Lane(arguments, self._folder, self._environment, claims) for _ in range(lanes)]
+            environment = self._environment | {lane.ALONE_VARIABLE: "1" if lanes == 1 else ""}
+            running = [_Lane(arguments, self._folder, environment, claims) for _ in range(lanes)]
             try:
                 while running and self.elapsed_s < until_s:
                     time.sleep(_POLL_S)
                     for ended in [each for each in running if not self._watch(each, limit_s)]:
                         running.remove(ended)
                         if ended.test is not None:
-                            running.append(_Lane(arguments, self._folder, self._environment, claims))
+                            running.append(_Lane(arguments, self._folder, environment, claims))
             finally:
                 for each in running:
                     each.end()

@@ -13,6 +13,7 @@ from .._base import forks
 OUT_OF_MEMORY = 2
 DEINITIALIZED = 4
 NOT_READY = 600
+_RDMA_FEATURES = ("GPU_DIRECT_RDMA_SUPPORTED", "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
 
 _USE_SPAWN = "CUDA does not survive a fork: use the 'spawn' or 'forkserver' start method, or fork before any CUDA call."
 _END_CAPTURE = "A CUDA graph is being captured. Do this before the capture begins or after it ends."
@@ -157,6 +158,11 @@ def call_in(ordinal: int, name: str, *arguments: Any) -> Any:
         return call(name, *arguments)
 
 
+def has(ordinal: int, feature: str) -> bool:
+    attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
+    return bool(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", ordinal)))
+
+
 def fd_handle_type() -> Any:
     return api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
@@ -170,8 +176,8 @@ def allocation_properties(ordinal: int, exportable: bool) -> Any:
     if exportable:
         properties.requestedHandleTypes = fd_handle_type()
     # A network card can register any memory from cudaMalloc, but ours only if it was made with this flag.
-    has_rdma = bindings.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
-    properties.allocFlags.gpuDirectRDMACapable = call("cuDeviceGetAttribute", has_rdma, call("cuDeviceGet", ordinal))
+    # Without RDMA the flag is of no use, and a driver may refuse it.
+    properties.allocFlags.gpuDirectRDMACapable = all(has(ordinal, feature) for feature in _RDMA_FEATURES)
     return properties
 
 

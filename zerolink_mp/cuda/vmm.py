@@ -310,12 +310,7 @@ def _list_devices() -> tuple[Device, ...]:
 
 def _query_device(ordinal: int) -> Device:
     api = _driver.api()
-    handle = _driver.call("cuDeviceGet", ordinal)
-
-    def has(feature: str) -> bool:
-        attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
-        return bool(_driver.call("cuDeviceGetAttribute", attribute, handle))
-
+    handle, has = _driver.call("cuDeviceGet", ordinal), functools.partial(_driver.has, ordinal)
     supports_vmm = has("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
     supports_export = supports_vmm and has("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
     granularity_bytes = 0

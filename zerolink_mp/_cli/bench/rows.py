@@ -74,9 +74,23 @@ FRAGMENTATION = Row(
 ROWS = (*STREAMS, DATALOADER, FRAGMENTATION)
 
 
-def _cuda_stream(name: str, mode: str) -> Row:
-    parameters: dict[str, int | str] = {"size_bytes": MIB, "depth": SHORT_QUEUE, "mode": mode}
-    return Row(name, "workloads.cuda:stream", (Figure(f"Queue, 1 MiB CUDA tensors, ZEROLINK_CUDA={mode}"),), parameters)
+def _cuda_streams(prefix: str, label: str, size_bytes: int, **extra: int) -> list[Row]:
+    return [
+        Row(
+            f"{prefix}-{mode}",
+            "workloads.cuda:stream",
+            (Figure(f"Queue, {label}, ZEROLINK_CUDA={mode}"),),
+            {"size_bytes": size_bytes, "depth": SHORT_QUEUE, "mode": mode, **extra},
+        )
+        for mode in ("sync", "vmm")
+    ]
 
 
-CUDA_ROWS = (_cuda_stream("cuda-sync", "sync"), _cuda_stream("cuda-vmm", "vmm"))
+CUDA_ROWS = (
+    *_cuda_streams("cuda", "1 MiB CUDA tensors", MIB),
+    # This shows what a send costs by waiting for the GPU, which torch's does not.
+    *_cuda_streams("cuda-busy", "1 MiB CUDA tensors, busy sender", MIB, work_ms=5),
+    # This is torch's best case: while a receiver has any tensor of a segment, it need not open that segment again.
+    *_cuda_streams("cuda-4k", "4 KiB CUDA tensors, the last kept", 4 * KIB, kept=1),
+    *_cuda_streams("cuda-16m", "16 MiB CUDA tensors", 16 * MIB),
+)
