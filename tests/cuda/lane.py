@@ -18,13 +18,13 @@ MOST_TELLING_FIRST = (
     "cuda/test_other_streams.py",
     "cuda/test_models.py",
     "as_by_fsdp",
-    "storm",
     "cuda/test_sharing.py",
     "test_pinning.py",
+    "cuda/test_tensors.py",
     "test_deaths.py",
+    "storm",
     "tests/workers/",
     "tests/channels/",
-    "cuda/test_tensors.py",
 )
 # These fill the GPU or read its free memory, so only a lane that is alone takes them.
 ALONE, ALONE_VARIABLE = "cuda/test_whole_gpu.py", "ZEROLINK_TEST_LANE_IS_ALONE"

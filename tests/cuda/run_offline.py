@@ -46,6 +46,7 @@ SOURCES = ("_native", "zerolink_mp", "tests", "setup.py", "pyproject.toml", "REA
 BUILD = ("setuptools>=77", "cffi>=1.17", "pycparser")
 RUN = ("psutil>=5.9", "rich>=13", "markdown-it-py", "mdurl", "pygments")
 TEST = ("pytest>=8", "iniconfig", "packaging", "pluggy", "pytest-forked", "pytest-timeout", "py")
+TEST += ("hypothesis", "sortedcontainers")
 
 BUILD_COMMAND = ["setup.py", "--quiet", "build_ext", "--inplace"]
 MEMORY_TESTS = ("test_storm.py", "test_deaths.py", "test_stopped_owner.py", "locker/test_locker.py")
