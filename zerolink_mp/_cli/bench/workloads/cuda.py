@@ -26,7 +26,7 @@ def _produce(control: Connection, channel: Channel, size_bytes: int, work_ms: in
         for index in numbers:
             if work_ms:
                 time.sleep(work_ms / 1000)
-                torch.cuda._sleep(work_ms * _CYCLES_PER_MS)  # type: ignore[no-untyped-call]
+                torch.cuda._sleep(work_ms * _CYCLES_PER_MS)
             put(templates[index % _STAMPS].clone())
 
 
