@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -142,14 +140,20 @@ def primary_context(ordinal: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 
-@contextmanager
-def context(ordinal: int) -> Iterator[None]:
+class context:  # a send enters this many times, and a class is quicker than a generator
     """Make a device's primary context current, then restore the thread's own: torch's current device follows it."""
-    call("cuCtxPushCurrent", primary_context(ordinal))
-    try:
-        yield
-    finally:
-        call("cuCtxPopCurrent")
+
+    def __init__(self, ordinal: int) -> None:
+        self._wanted, self._is_pushed = primary_context(ordinal), False
+
+    def __enter__(self) -> None:
+        if call("cuCtxGetCurrent") != self._wanted:
+            call("cuCtxPushCurrent", self._wanted)
+            self._is_pushed = True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_pushed:
+            call("cuCtxPopCurrent")
 
 
 def call_in(ordinal: int, name: str, *arguments: Any) -> Any:
