@@ -55,7 +55,7 @@ TEST_PATHS = ("tests/cuda", "tests/channels", "tests/workers", *(f"tests/memory/
 TESTS = [*TEST_PATHS, "-k", "cuda or kill or dead or death or die or storm or stopped"]
 # The rest of the time is kept for the measurements, which need the GPU to themselves.
 TESTS_SHARE = 0.55
-CLEARING_UP_S = 8
+CLEARING_UP_S = 15
 
 
 def fetch(wheels, python_version, machine):
