@@ -1,6 +1,5 @@
 """The public calls that set, read and prepare the pool itself."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -95,10 +94,14 @@ def empty_async(
     """`empty`, in the background."""
     chosen = dtype or torch.get_default_dtype()
     # The current GPU and stream belong to a thread, so they are read on the caller's.
-    stream = torch.cuda.current_stream(devices.parse(device)) if devices.parse(device).type == "cuda" else None
+    stream = None
+    if (where := devices.parse(device)).type == "cuda":
+        with torch.cuda.device(where):
+            stream = torch.cuda.current_stream()
 
     def allocate() -> torch.Tensor:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            return empty(*size, dtype=chosen, device=device if stream is None else stream.device, pin_memory=pin_memory)
+        if stream is not None:  # never undone, since going back to the new thread's GPU 0 would make a context there
+            torch.cuda.set_stream(stream)
+        return empty(*size, dtype=chosen, device=device if stream is None else stream.device, pin_memory=pin_memory)
 
     return _in_background(allocate)
