@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from .._base import forks
 OUT_OF_MEMORY = 2
 DEINITIALIZED = 4
 NOT_READY = 600
+_RDMA_FEATURES = ("GPU_DIRECT_RDMA_SUPPORTED", "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
 
 _USE_SPAWN = "CUDA does not survive a fork: use the 'spawn' or 'forkserver' start method, or fork before any CUDA call."
 _END_CAPTURE = "A CUDA graph is being captured. Do this before the capture begins or after it ends."
@@ -141,20 +140,31 @@ def primary_context(ordinal: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 
-@contextmanager
-def context(ordinal: int) -> Iterator[None]:
+class context:  # a send enters this many times, and a class is quicker than a generator
     """Make a device's primary context current, then restore the thread's own: torch's current device follows it."""
-    call("cuCtxPushCurrent", primary_context(ordinal))
-    try:
-        yield
-    finally:
-        call("cuCtxPopCurrent")
+
+    def __init__(self, ordinal: int) -> None:
+        self._wanted, self._is_pushed = primary_context(ordinal), False
+
+    def __enter__(self) -> None:
+        if call("cuCtxGetCurrent") != self._wanted:
+            call("cuCtxPushCurrent", self._wanted)
+            self._is_pushed = True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_pushed:
+            call("cuCtxPopCurrent")
 
 
 def call_in(ordinal: int, name: str, *arguments: Any) -> Any:
     """As `call`, with a device's primary context current."""
     with context(ordinal):
         return call(name, *arguments)
+
+
+def has(ordinal: int, feature: str) -> bool:
+    attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
+    return bool(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", ordinal)))
 
 
 def fd_handle_type() -> Any:
@@ -170,8 +180,8 @@ def allocation_properties(ordinal: int, exportable: bool) -> Any:
     if exportable:
         properties.requestedHandleTypes = fd_handle_type()
     # A network card can register any memory from cudaMalloc, but ours only if it was made with this flag.
-    has_rdma = bindings.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
-    properties.allocFlags.gpuDirectRDMACapable = call("cuDeviceGetAttribute", has_rdma, call("cuDeviceGet", ordinal))
+    # Without RDMA the flag is of no use, and a driver may refuse it.
+    properties.allocFlags.gpuDirectRDMACapable = all(has(ordinal, feature) for feature in _RDMA_FEATURES)
     return properties
 
 
