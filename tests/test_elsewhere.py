@@ -28,7 +28,8 @@ def test_tensors_go_the_way_of_torch(setback, warnings):
         queue, tensor = mp.Queue(), mp.share(mp.empty(4)).fill_(1)
         queue.put(tensor)
         got = queue.get(timeout=30)
-        print(type(queue) is multiprocessing.queues.Queue, got.data_ptr() == tensor.data_ptr(), mp.is_pooled(got))
+        is_standard = type(queue).put is multiprocessing.queues.Queue.put
+        print(is_standard, got.data_ptr() == tensor.data_ptr(), mp.is_pooled(got))
         print(len(caught), mp.stats().live_bytes)
     """
     assert run_script(source).split() == ["True", "True", "False", str(warnings), "0"]

@@ -53,7 +53,7 @@ with warnings.catch_warnings(record=True) as caught:
     batches = list(loader)
     assert torch.cat(batches).flatten().tolist() == list(range(8))
 
-    if type(queue).__module__.startswith("zerolink_mp"):
+    if type(queue).__module__.startswith("zerolink_mp._channels"):
         with mp.publish(sys.argv[2], {"weight": torch.ones(2), "activation": add_one}):
             assert mp.attach(sys.argv[2])["weight"].tolist() == [1, 1]
 

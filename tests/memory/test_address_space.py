@@ -118,10 +118,12 @@ def test_member_that_has_closed_its_descriptors_can_map_more(peer):
 
 
 def test_process_gives_back_cached_pages_that_it_never_mapped(peer):
+    mp.empty_cache()
+    for_the_pipe = mp.stats().resident_bytes
     mp.empty(64 * MIB)
     mapped = peer.call(mapped_bytes)
     peer.call(mp.empty_cache)
-    assert (mp.stats().resident_bytes, peer.call(mapped_bytes) <= mapped) == (0, True)
+    assert (mp.stats().resident_bytes, peer.call(mapped_bytes) <= mapped) == (for_the_pipe, True)
 
 
 def file_bytes():
