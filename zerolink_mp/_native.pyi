@@ -127,6 +127,9 @@ def rouse(channel: Channel, /) -> None:
 def seize(channel: Channel, pid: int, least_age_ns: int, /) -> tuple[tuple[int, Lease] | None, int, int]:
     """Takes over the oldest claim of a process, or for 0 of any, if it is old enough. Also gives its pid and age."""
 
+def copy_out(block: Lease, start: int, size: int, /) -> bytearray:
+    """A private copy of a range, made without the GIL, and in huge pages where the kernel gives them."""
+
 def unget(channel: Channel, message: Lease, /) -> None: ...
 def wait_for_length(channel: Channel, most: int, /) -> None: ...
 def discard_unread(channel: Channel, /) -> None: ...

@@ -397,3 +397,26 @@ def test_an_error_that_takes_no_note_fails_its_own_task(fork):
         assert [type(error) for error in errors] == [FrozenError]
         assert pool.apply(abs, (-1,)) == 1
         errors.clear()
+
+
+def test_very_large_buffers_arrive_as_private_copies_of_their_own_types(fork):
+    numbers = np.arange(MIB).reshape(512, -1)
+    frozen = numbers + 1
+    frozen.flags.writeable = False
+    raw = bytearray(os.urandom(5 * MIB + 1))
+    arrays = [numbers, np.asfortranarray(numbers + 2), frozen, numbers[:, ::2], numbers[:16], np.rec.array(numbers + 3)]
+    with fork.Pool(1) as pool:
+        arrived, first, frozen_raw, second, tensor = pool.apply(echo, ((arrays, raw, bytes(raw), raw, torch.ones(3)),))
+        assert np.array_equal(pool.apply(echo, (numbers,)), numbers)
+    for got, sent in zip(arrived, arrays, strict=True):
+        assert (type(got), got.flags.f_contiguous, got.flags.writeable) == (type(sent), sent.flags.f_contiguous, True)
+        assert np.array_equal(got, sent)
+    assert (type(first), type(frozen_raw), first is second, first == raw == frozen_raw) == (
+        bytearray,
+        bytes,
+        True,
+        True,
+    )
+    assert tensor.tolist() == [1, 1, 1]
+    del tensor
+    wait_for_live_bytes(0)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from .._base.calls import Call
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
-from .._codec import Message, encode_in_parts, standard
+from .._codec import Message, encode_in_parts, out_of_band, standard
 
 STOP = 0
 """The number of the message that tells a worker to exit."""
@@ -88,8 +88,8 @@ def put_pickled(to: Numbered, item: tuple[Any, ...], spill: Spill, delegated: bo
             size_bytes += lease.nbytes
         if pickle_bytes <= _SHORT_BYTES:
             to.put_pickle(parts, message.leases, None)
-        elif (handle := _set_apart(to, parts, message)) is not None:
-            to.put_pickle([pickle.dumps(handle)], message.leases, None)
+        elif (place := _set_apart(to, parts, message)) is not None:
+            to.put_pickle([pickle.dumps(place)], message.leases, None)
         else:
             spill(to, parts, message.leases)
             size_bytes = BACKLOG_BYTES  # so that few files are open at a time
@@ -101,16 +101,17 @@ def put_pickled(to: Numbered, item: tuple[Any, ...], spill: Spill, delegated: bo
     return size_bytes
 
 
-def _set_apart(to: Numbered, parts: list[Any], message: Message) -> bytes | None:
+def _set_apart(to: Numbered, parts: list[Any], message: Message) -> list[Any] | None:
+    parts, sizes = out_of_band.split(parts)
     try:
-        return message.keep(native.new_message(to.lease, parts))
+        return [message.keep(native.new_message(to.lease, parts)), sizes]
     except PoolExhaustedError:
         return None
 
 
 def load(message: native.Lease) -> Any:
     item = pickle.loads(message)
-    return pickle.loads(native.claim(item, lib.ZL_MESSAGE)) if type(item) is bytes else item
+    return out_of_band.loads(native.claim(item[0], lib.ZL_MESSAGE), item[1]) if type(item) is list else item
 
 
 def name_of(function: Any) -> tuple[str, str] | None:
