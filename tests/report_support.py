@@ -39,8 +39,12 @@ def start_stopped_locker():
     return process
 
 
+def counter(number):
+    return mp._memory.home().figures().counters[number]
+
+
 def repairs():
-    return mp._memory.home().figures().counters[mp._memory.lib.ZL_REPAIRS]
+    return counter(mp._memory.lib.ZL_REPAIRS)
 
 
 def kill_inside_the_lock():

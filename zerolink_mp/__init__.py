@@ -32,6 +32,7 @@ from . import reductions
 from ._base.errors import HandleError, IntegrityError, LeaseExpiredError, PoolExhaustedError, WorkerDiedError
 from ._data.loader import with_worker_init, worker_init_fn
 from ._memory.statistics import Stats
+from ._sharing.allocating import use_pool
 from ._sharing.arrays import empty_array
 from ._sharing.control import configure, empty_async, empty_cache, reserve, stats
 from ._sharing.tensors import empty, empty_like, is_pooled, share
@@ -142,6 +143,7 @@ __all__ = [
     "spawn",
     "start_processes",
     "stats",
+    "use_pool",
     "with_worker_init",
     "worker_init_fn",
 ]

@@ -178,6 +178,21 @@ def is_sealed(scope: Lease, /) -> bool: ...
 def move_to_outbox(scope: Lease, data: bytes, /) -> bytes:
     """`data`, with each handle whose ticket is the scope's replaced by one whose ticket is in this process's outbox."""
 
+def start_serving() -> None:
+    """Has our allocators for torch and NumPy take blocks on this thread, until the matching `stop_serving`."""
+
+def stop_serving() -> None: ...
+def allow_growth(more_bytes: int, refusal_counter: int, /) -> None:
+    """Those allocators may grow the pool to what it uses now and `more_bytes`. They count each refusal."""
+
+def lease_born_at(address: int, /) -> Lease | None: ...
+def wrap_allocator(allocator: int, pointer_offset: int, /) -> int:
+    """The address of our allocator for torch, which passes on to the given one."""
+
+def bind_numpy(api: object, array_type: type, /) -> None: ...
+def call_with_arrays(function: Callable[[Any], Any], argument: Any, found: list[Any], /) -> Any:
+    """Calls with our allocator for NumPy. `found` gets the arrays that nothing but the result refers to."""
+
 def lease_of(storage: torch.UntypedStorage, /) -> Lease | None: ...
 def storage_over(lease: Lease, /) -> torch.UntypedStorage:
     """The one storage that this process has over the block."""

@@ -102,6 +102,7 @@ typedef struct zl_patience {
     PyObject *error; /* the type to raise after that, or NULL to wait for good */
 } zl_patience_t;
 extern _Thread_local zl_patience_t zl_patience;
+extern _Thread_local bool zl_without_python; /* this thread must not take the GIL, and gives up after a short wait */
 int zl_install_patience(PyObject *module);
 
 /* questions.c. ZL_ASK() reads a property, or calls a method with no arguments: torch's own, and never an override. */
@@ -143,6 +144,26 @@ zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a lea
 zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind);
 zl_lease_t *zl_lease_claim(const char *bytes, size_t size_bytes, zl_kind_t kind);
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes);
+
+/* births.c. A birth is a lease that belongs to a library's allocator. Only the last call needs the GIL. */
+enum { ZL_LEAST_BIRTH_BYTES = 4096 };
+typedef struct zl_birth {
+    zl_pool_t *pool;
+    uint32_t block;
+} zl_birth_t;
+int zl_install_births(PyObject *module);
+void *zl_give_birth(size_t size_bytes); /* NULL, with no exception, if the memory is to be private */
+/* These two take an address that the caller has from an allocator, and give NULL or false for private memory. */
+const zl_birth_t *zl_birth_at(const void *address);
+bool zl_end_birth(void *address);
+int zl_lease_born_at(const void *address, zl_lease_t **lease); /* *lease is NULL for private memory */
+
+/* torch_allocator.c */
+int zl_install_torch_allocator(PyObject *module);
+const void *zl_born_memory(uintptr_t storage); /* NULL unless that C++ storage owns a birth */
+
+/* numpy_allocator.c */
+int zl_install_numpy_allocator(PyObject *module);
 
 /* identity.c */
 int zl_install_identities(PyObject *module);

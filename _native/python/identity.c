@@ -91,16 +91,27 @@ static int lease_in(const entry_t *entry, zl_lease_t **lease) {
     return held && !*lease ? -1 : 0;
 }
 
-int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
-    *lease = NULL;
-    int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
-    if (address == -1) return -1;
-    const entry_t *entry = *link_to((uintptr_t)address);
+static int known_lease(PyObject *storage, uintptr_t implementation, zl_lease_t **lease) {
+    const entry_t *entry = *link_to(implementation);
     if (entry && !entry->python_weak ? lease_in(entry, lease) : has_met_gpus && lease_on(storage, lease)) return -1;
     if (!*lease) return 0;
-    address = zl_take_integer(ZL_ASK(storage, data_ptr));
+    int64_t address = zl_take_integer(ZL_ASK(storage, data_ptr));
     if (address <= 0 || (uintptr_t)address != (uintptr_t)(*lease)->address) Py_CLEAR(*lease);
     return address == -1 ? -1 : 0;
+}
+
+int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
+    *lease = NULL;
+    int64_t implementation = zl_take_integer(ZL_ASK(storage, _cdata));
+    if (implementation == -1 || known_lease(storage, (uintptr_t)implementation, lease)) return -1;
+    const void *born = *lease ? NULL : zl_born_memory((uintptr_t)implementation);
+    if (born && zl_lease_born_at(born, lease)) return -1;
+    if (!born || !*lease) return 0;
+    /* Torch made this storage under use_pool(), and we meet it for the first time. */
+    PyObject *standing = zl_introduce(*lease, storage);
+    if (!standing) Py_CLEAR(*lease);
+    Py_XDECREF(standing);
+    return standing ? 0 : -1;
 }
 
 PyObject *zl_known_storage(const zl_lease_t *lease) {
@@ -112,8 +123,9 @@ PyObject *zl_known_storage(const zl_lease_t *lease) {
     PyObject *storage = entry->python_weak ? PyObject_CallNoArgs(entry->python_weak)
                                            : zl_call_on_address(zl_hooks.from_weak, entry->storage);
     if (!storage || storage == Py_None) return storage;
-    zl_lease_t *current;
-    int failed = zl_lease_of(storage, &current);
+    zl_lease_t *current = NULL;
+    int64_t implementation = zl_take_integer(ZL_ASK(storage, _cdata));
+    int failed = implementation == -1 || known_lease(storage, (uintptr_t)implementation, &current);
     bool same = current && current->pool == lease->pool && current->block == lease->block;
     Py_XDECREF((PyObject *)current);
     if (same) return storage;

@@ -3,8 +3,16 @@
 #include "python/glue.h"
 
 _Thread_local zl_patience_t zl_patience;
+_Thread_local bool zl_without_python;
+
+enum { SHORT_WAIT_NS = 100 * 1000 * 1000 }; /* enough for an owner that only waits for a core */
 
 static zl_status_t wait_a_while(zl_pool_t *pool, uint64_t waited_ns) {
+    if (zl_without_python) {
+        if (waited_ns >= SHORT_WAIT_NS) return ZL_GAVE_UP;
+        zl_sleep_on_lock(pool);
+        return ZL_OK;
+    }
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

@@ -47,6 +47,10 @@ with warnings.catch_warnings(record=True) as caught:
             row[1].resize_(100)
         row[1].fill_(2)
         assert row[0].tolist() == row[2].tolist() == [1] * 4
+    with mp.use_pool():
+        born = torch.ones(4096)
+    assert mp.is_pooled(born) != ("use_pool_unavailable" in mp.stats().fallback_reasons) or not mp.stats().limit_bytes
+    assert sent(born).sum() == 4096
     assert sent(mp.SharedList(["a", torch.ones(1)]))[0] == "a"
 
     loader = torch.utils.data.DataLoader(torch.arange(8).view(4, 2), 2, num_workers=1, worker_init_fn=mp.worker_init_fn)

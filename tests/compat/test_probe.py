@@ -45,6 +45,11 @@ import inspect
 ptr = torch._C.StorageBase.data_ptr
 torch.UntypedStorage.data_ptr = lambda self: ptr(self) + any(f.function == "field_swap" for f in inspect.stack(0))
 """
+LONGER_ALLOCATOR = """
+import ctypes
+find = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda self, name: (lambda *arguments: 0) if name == "dladdr1" else find(self, name)
+"""
 MISSING_POOL_RELEASE = "torch.version.cuda = '13.0'; vars(torch._C).pop('_cuda_releasePool', 0)"
 MISSING_STREAM_GETTER = """
 import ctypes
@@ -64,6 +69,7 @@ CHANGES = [
     ("resize fields", "torch.UntypedStorage.resizable = lambda self: False", "a flag and an allocator", ALL),
     ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
     ("field swap", MOVED_POINTER, "precede its size", ALL),
+    ("host allocator", LONGER_ALLOCATOR, "6 methods", ALL),
     ("pool release", MISSING_POOL_RELEASE, "_cuda_releasePool", ALL),
     ("stream getter", MISSING_STREAM_GETTER, "aoti_torch_get_current_cuda_stream", ALL),
     ("cuda allocator", MISSING_STREAM_GETTER.replace("libtorch_", "libc10_"), "CUDACachingAllocator", ALL),

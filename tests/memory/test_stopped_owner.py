@@ -49,6 +49,14 @@ def test_put_and_get_time_out_and_lose_nothing(make, options):
     assert (values_in(channel.get_nowait()), channel.qsize()) == ([7], 0)
 
 
+def test_use_pool_gives_private_memory_and_does_not_wait_for_each_tensor():
+    with mp.use_pool(), stopped_owner():
+        tensors = [torch.ones(4096) for _ in range(2000)]  # with a wait for each, this would outlast the watchdog
+    assert not any(map(mp.is_pooled, tensors))
+    assert mp.stats().fallback_reasons == {"born_private": len(tensors)}
+    wait_until(lambda: mp.is_pooled(mp.use_pool()(torch.ones)(4096)))
+
+
 def test_looking_at_an_empty_queue_and_dropping_a_tensor_do_not_wait():
     channel, tensors = mp.JoinableQueue(2), [mp.empty(100) for _ in range(1000)]
     with stopped_owner():

@@ -1,10 +1,12 @@
-"""NumPy arrays as a kind. They are always copied, except those of `shared_arrays`."""
+"""NumPy arrays as a kind. They are always copied, except those of `shared_arrays` and `given_arrays`."""
 
 import pickle
 import sys
 from typing import Any
 
+from . import given_arrays
 from .kinds import register
+from .owners import Owner
 
 _OWNING_BYTES = 1000  # up to this size, NumPy unpickles an array into memory of its own
 _BORROWED_BYTES = 64 << 10  # from this size, the pickler too leaves a buffer as a part of its own
@@ -12,7 +14,7 @@ _BEFORE_SHAPE = pickle.PROTO + b"\5" + pickle.GLOBAL + b"numpy\nndarray\n" + pic
 _AFTER_BYTES = pickle.TUPLE3 + pickle.REDUCE + pickle.STOP
 
 
-def reduce(owner: object, array: Any) -> Any:
+def reduce(owner: Owner, array: Any) -> Any:
     """An array arrives as it does through the standard queue, whose protocol is older than ours.
 
     Ours, 5, saves copies. But it would keep an array read-only, in a foreign byte order or with its axes permuted in
@@ -29,6 +31,8 @@ def reduce(owner: object, array: Any) -> Any:
         array = array.copy("C")
     elif not (flags.forc and flags.writeable):
         return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if given_arrays.given and _is_number(dtype) and (reduced := given_arrays.reduce(owner, array)):
+        return reduced
     if _is_number(dtype) and array.flags.c_contiguous:
         return ndarray, (array.shape, dtype.str, pickle.PickleBuffer(array))
     return array.__reduce_ex__(5)
@@ -39,7 +43,7 @@ def _shortcut(array: Any) -> list[Any] | None:
 
     Making it has emptied the CPU's caches, so a Pickler would take half as long as the copy of a megabyte.
     """
-    if array.nbytes < _BORROWED_BYTES or not _is_number(dtype := array.dtype):
+    if array.nbytes < _BORROWED_BYTES or not _is_number(dtype := array.dtype) or id(array) in given_arrays.given:
         return None
     if not ((flags := array.flags).owndata and flags.c_contiguous and flags.writeable):
         return None

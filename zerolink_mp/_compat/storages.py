@@ -91,6 +91,11 @@ def resize_fields() -> tuple[int, int, int]:
     return flag_offset, 8 * allocator_word, allocator
 
 
+def pointer_offset(fields: tuple[int, int, int]) -> int:
+    """The size follows four words: the address, the deleter, the deleter's argument and the device."""
+    return fields[0] - 9 - 32
+
+
 @part("a pooled CUDA storage cannot be resized")
 def cuda_allocator() -> ctypes.c_uint64 | None:
     """The variable that points at torch's CUDA allocator. Asking a storage for it would make a context."""
@@ -103,13 +108,10 @@ def cuda_allocator() -> ctypes.c_uint64 | None:
 
 @part("on torch 2.11, CUDA tensors from torch's allocator go torch's own way")
 def field_swap() -> Any:
-    """Exchanges the memory of two storages of one size and device, where torch has no call for that.
-
-    The size follows four words: the address, the deleter, the deleter's argument and the device.
-    """
+    """Exchanges the memory of two storages of one size and device, where torch has no call for that."""
     if (fields := resize_fields()) is None:
         return None
-    offset = fields[0] - 9 - 32
+    offset = pointer_offset(fields)
 
     def swap(first: Any, second: Any) -> None:
         native.exchange_bytes(first._cdata + offset, second._cdata + offset, 24)
@@ -168,7 +170,7 @@ def cuda_export() -> str:
     return _method("_share_cuda_")
 
 
-@part("use_pool() leaves allocations to torch")
+@part("cuda.use_pool() leaves allocations to torch")
 def pool_release() -> Any:
     """Returns what lets torch free a MemPool's segments. It is only looked up, since a call would start CUDA.
 

@@ -35,6 +35,10 @@ class Fallback(enum.Enum):
     item_not_pooled = "a large item went around the pool, which had no room for it or is not its pipe's reader's"
     standard_primitive = "a lock, an event or a shared value is a standard one, because the pool could not take it"
     cuda_busy = "a CUDA storage went torch's own way, because other streams had unfinished work that might write to it"
+    use_pool_unavailable = "use_pool() did nothing, because it cannot replace this torch's allocator"
+    born_private = "memory that was asked for under use_pool() is private, because the pool had no room or was locked"
+    array_not_mapped = "a batch's array was copied out of the pool, because its receiver could not map any more"
+    cache_no_room = "a CachedDataset stopped short of its limit, or gave memory back, because the job needs the room"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

@@ -34,6 +34,12 @@ class Device:
     def new_storage(self, nbytes: int, ordinal: int) -> torch.UntypedStorage | None:
         """A storage over a new block, or None if torch is to allocate."""
 
+    def start_serving(self) -> bool:
+        """Has torch's own allocations on this thread take blocks, until `stop_serving`. False if they will not."""
+        return False
+
+    def stop_serving(self) -> None: ...
+
     def storage_over(self, lease: native.Lease) -> torch.UntypedStorage:
         """A storage that keeps the block. Only a Device that pools tensors recognises it afterwards."""
         return torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()

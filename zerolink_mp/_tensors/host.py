@@ -11,8 +11,8 @@ from torch.utils.data import get_worker_info
 from .._base.calls import Reduced
 from .._base.extension import lib, native
 from .._codec import Owner, kinds
-from .._compat import storages
-from .._memory import collect, growth, home, slabs, statistics
+from .._compat import allocator, storages
+from .._memory import births, collect, growth, home, slabs, statistics
 from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, files, layouts, placement
 
@@ -55,6 +55,7 @@ class HostMemory(devices.Device):
 
 class Host(HostMemory):
     pools_tensors = True
+    _has_allocator = False
 
     def __init__(self) -> None:
         """Hands the C code what it needs of torch, and takes some of its functions as methods."""
@@ -70,6 +71,7 @@ class Host(HostMemory):
         vars(self).update(
             storage_over=native.storage_over,
             lease_of=native.lease_of,
+            stop_serving=native.stop_serving,
             empty_if_plain=native.empty_if_plain,
             stack_if_plain=native.stack_if_plain,
             describe_if_plain=native.describe,
@@ -78,6 +80,12 @@ class Host(HostMemory):
 
     def new_storage(self, nbytes: int, ordinal: int) -> torch.UntypedStorage:
         return placement.new_storage(nbytes)
+
+    def start_serving(self) -> bool:
+        if not self._has_allocator:
+            self._has_allocator = (install := allocator.host_allocator()) is not None and install()
+        births.start()
+        return self._has_allocator
 
     def move_in(
         self, item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
