@@ -28,7 +28,7 @@ WORKLOADS = {
     "send": "a new ordinary tensor, made before the clock starts",
     "send again": "a tensor that the producer keeps and has sent before, such as weights, refilled off the clock",
     "make, send": "torch.full() on the clock too",
-    "make in pool, send": "the same, but zerolink's producer writes into mp.empty()",
+    "make in pool, send": "the same, but zerolink's producer does it under mp.use_pool()",
 }
 WARM_UP_CALLS = 4
 MIN_CALLS = 5
@@ -62,7 +62,8 @@ def start_actors(way: str) -> tuple[Any, Any]:
             if workload == "make in pool, send":
                 import zerolink_mp as mp
 
-                return mp.empty(count).fill_(value)
+                with mp.use_pool():
+                    return torch.full((count,), value)
             return torch.full((count,), value)
 
         def take(self, tensor: torch.Tensor, count: int, value: float) -> bool:

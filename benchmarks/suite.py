@@ -57,11 +57,19 @@ def _large_values(name: str, channel: str) -> Row:
     return Row(name, "extra_workloads.channels:large_values", figures, {"channel": channel}, _STANDARD)
 
 
+def _born_stream(name: str, size_mib: int) -> Row:
+    figures = (Figure(f"Queue, {size_mib} MiB tensors, ours made under use_pool"),)
+    parameters = {"size_bytes": size_mib * MIB, "depth": SHORT_QUEUE}
+    return Row(name, "extra_workloads.use_pool:stream", figures, parameters, (OURS.name, ICEORYX2.name, LIMIT.name))
+
+
 ROWS = (
     *(replace(row, contestants=(*_TRANSPORTS, LIMIT.name)) for row in STREAMS),
     Row(
         "round-trip", "extra_workloads.latency:round_trip", (Figure("Round trip, 4 KiB"),), _SMALL_TENSORS, _TRANSPORTS
     ),
+    _born_stream("use-pool-1m", 1),
+    _born_stream("use-pool-16m", 16),
     DATALOADER,
     Row(
         "born-shared",
