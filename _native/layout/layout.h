@@ -38,8 +38,8 @@
 #include "base/base.h"
 
 /* cffi: begin */
-enum { ZL_LAYOUT_VERSION = 6 };
-enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 48, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+enum { ZL_LAYOUT_VERSION = 7 };
+enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 64, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
 enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
 enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */
 
@@ -54,6 +54,7 @@ typedef enum zl_kind {
     ZL_SYNC,        /* a zl_sync_t; its tickets are its waiters, oldest first */
     ZL_WAITER,      /* no bytes: one thread's wait on a condition or a barrier */
     ZL_CTYPES,      /* the bytes of a Value or an Array */
+    ZL_SAMPLES,     /* a zl_samples_t; its tickets are its chunks, in order */
     ZL_CLAIMS       /* no bytes: its tickets are the messages that a queue's readers have claimed, oldest first */
 } zl_kind_t;
 
@@ -139,7 +140,7 @@ enum { ZL_BEING_MADE, ZL_IN_SERVICE, ZL_RETIRED }; /* the states of a ZL_SLAB bl
 enum { ZL_SNAPSHOT = 1 };                          /* the state of a scope whose tickets keep a published object */
 enum { ZL_SEALED = 2 };                            /* that of a pipe's scope which is to get no more tickets */
 /* The state of a queue is its ZL_CLAIMS block, which ends with it, or 0 until its first claim. That of a claimed
- * message names the claimant: pid * ZL_MAX_MEMBERS + member. Linux has no pid of more than 22 bits. */
+ * message is its claimant's pid, by which a parent finds its worker's task. Only `claimant` tells who is alive. */
 typedef struct zl_block {
     /* From the start of the data area; for ZL_DEVICE_DATA, from that of its slab. A ZL_WAITER has no place, and keeps
      * the identity of its process here. */
@@ -153,6 +154,7 @@ typedef struct zl_block {
     uint32_t next;        /* on `free_blocks` or `to_free` */
     uint32_t slab;        /* the ZL_SLAB block whose heap `run` belongs to, or 0 for the pool's own */
     uint32_t state;
+    uint64_t claimant; /* of a claimed message: the identity of the member that has the claim */
 } zl_block_t;
 
 /* The bytes of a ZL_SLAB block. Its heap counts in units of 2^shift bytes, so one size of record serves every slab.
@@ -265,6 +267,27 @@ typedef struct zl_sync {
     _Atomic uint32_t sleepers;  /* may be too high after a death, which costs only needless wakes */
     _Atomic uint64_t owed;      /* for a mutex, the releases that dead holders never made */
 } zl_sync_t;
+
+/* The bytes of a ZL_SAMPLES block, the table of a CachedDataset, once the block's state is ZL_IN_SERVICE. `most_chunks`
+ * of zl_chunk_t follow, and then `slots` of zl_sample_t. The samples lie end to end in a log, which is cut into chunks.
+ * Invariant: `chunks` == the number of tickets that the block owns, and a slot that is ZL_SAMPLE_READY never changes.
+ * Order: a writer reserves a range in one commit, copies without the lock, and then makes the slot ready in one store.
+ * After a death in between, the next writer of that slot takes the range over.
+ * Order: `capacity_bytes` only falls, and does so before a chunk is given back. A reader checks it after its copy. */
+enum { ZL_SAMPLE_ABSENT, ZL_SAMPLE_READY, ZL_CHUNK_BYTES = ZL_HUGE_PAGE_BYTES };
+typedef struct zl_samples {
+    uint64_t length, slots; /* of the dataset, and how many of its first samples can be kept */
+    uint64_t limit_bytes, most_chunks, chunks, end_bytes;
+    _Atomic uint64_t capacity_bytes;
+    _Alignas(64) _Atomic uint64_t hits, misses, ready; /* for reports only, so not journalled */
+} zl_samples_t;
+typedef struct zl_chunk {
+    uint64_t block, file_offset;
+} zl_chunk_t;
+typedef struct zl_sample {
+    uint64_t start, size_bytes;
+    _Atomic uint64_t state; /* ZL_SAMPLE_ABSENT, ZL_SAMPLE_READY, or the identity of the member that is writing it */
+} zl_sample_t;
 
 typedef struct zl_header {
     uint64_t magic; /* this and `version` stay in place in every layout */

@@ -21,7 +21,7 @@ from support import MIB, values_in
 
 import zerolink_mp as mp
 from zerolink_mp import _memory
-from zerolink_mp._memory import name_files
+from zerolink_mp._memory import folder, name_files
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 NOBODY = 65534
@@ -59,6 +59,12 @@ def current(name):
 
 def live_bytes():
     return mp.stats().live_bytes
+
+
+def file_of(name):
+    file = name_files.file_name(name_files.own_realm(), "published", name)
+    (path,) = Path(folder.parent()).glob(f"zerolink-user-{os.geteuid()}*/{file}")
+    return path
 
 
 def pools_mapped():
@@ -188,19 +194,16 @@ def test_a_reader_always_finds_one_whole_version_and_never_an_older_one(name, fo
     support.kill(*children)
 
 
-def test_a_search_that_a_takeover_overtakes_is_repeated(name, stranger, monkeypatch):
+def test_a_look_up_that_a_replacement_overtakes_is_repeated(name, stranger, monkeypatch):
     stranger.call(publish_version, name, 1)
-    walk, publications = name_files._links, []
 
-    def walk_and_then_take_over(wanted):
+    def replace_and_then_look(fd):
         monkeypatch.undo()
-        links = walk(wanted)
-        publications.append(mp.publish(name, version(2)))
-        return links
+        stranger.call(publish_version, name, 2)
+        return name_files._found_in(fd)
 
-    monkeypatch.setattr(name_files, "_links", walk_and_then_take_over)
+    monkeypatch.setattr(name_files, "_found_in", replace_and_then_look)
     assert current(name) == 2
-    publications[0].close()
 
 
 def publish_through_interrupts(name):
@@ -227,16 +230,19 @@ def test_ctrl_c_at_any_moment_leaves_one_whole_version(name, peer):
     assert peer.call(publish_through_interrupts, name) > 0
 
 
-def test_ctrl_c_in_a_replacement_leaves_the_name_standing(name, monkeypatch):
-    def interrupt(wanted):
+@pytest.mark.parametrize("renamed", [False, True])
+def test_ctrl_c_in_a_replacement_leaves_the_name_standing(name, monkeypatch, renamed):
+    def interrupt(*arguments, **folders):
         monkeypatch.undo()
+        if renamed:
+            os.rename(*arguments, **folders)
         raise KeyboardInterrupt
 
     mp.publish(name, version(1))
-    monkeypatch.setattr(name_files, "_links", interrupt)
+    monkeypatch.setattr(os, "rename", interrupt)
     with pytest.raises(KeyboardInterrupt):
         mp.publish(name, version(2))
-    assert current(name) == 2
+    assert current(name) == 1 + renamed
     mp.publish(name, None).close()
 
 
@@ -316,14 +322,14 @@ def test_a_forked_child_neither_withdraws_a_name_nor_keeps_it(name, fork):
 
 def test_a_copy_of_the_record_in_another_process_does_not_keep_the_name(name, peer):
     peer.call(publish_version, name, 1)
-    with open(name_files.search(name)[0].path, "rb"):
+    with open(file_of(name), "rb"):
         support.kill(peer.process)
         assert current(name) is None
 
 
 def test_a_descriptor_that_the_program_has_reused_is_left_alone(name, tmp_path):
     first = mp.publish(name, version(1))
-    number = int(Path(name_files.search(name)[0].path).name)
+    number = next(file.fd for file in psutil.Process().open_files() if file.path == str(file_of(name)))
     with open(tmp_path / "log", "wb") as log:
         os.dup2(log.fileno(), number)
     with mp.publish(name, version(2)):
@@ -440,7 +446,7 @@ def test_another_user_can_neither_attach_nor_replace(name, peer):
             peer.call(mp.attach, name)
         assert str(caught.value).count(name) == 1, "the name is among the known ones"
         with pytest.raises(PermissionError):
-            peer.call(os.open, name_files.search(name)[0].path, os.O_RDONLY)
+            peer.call(os.open, file_of(name), os.O_RDONLY)
         peer.call(publish_version, name, 2)
         assert (current(name), peer.call(current, name)) == (1, 2)
 
@@ -462,7 +468,7 @@ def test_what_another_user_has_put_in_our_place_is_never_unpickled(name, peer, t
 @needs_root
 def test_a_record_is_believed_only_if_the_file_itself_is_ours(name, tmp_path):
     with mp.publish(name, Tripwire(tmp_path / "tripped")):
-        path = name_files.search(name)[0].path
+        path = file_of(name)
         os.chown(path, NOBODY, NOBODY)
         with pytest.raises(KeyError):
             mp.attach(name)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 
 from .._base.errors import HandleError, LeaseExpiredError
 
+_suggestions: list[str] = []
+
 
 def file_name(pool_id: int) -> str:
     return f"zerolink-{pool_id:016x}"
@@ -75,14 +77,27 @@ def find(pool_id: int) -> int | None:
     return None
 
 
+@contextlib.contextmanager
+def suggestion(pid: int, fd: int) -> Iterator[None]:
+    """Meanwhile `join` tries this descriptor too, before it searches all the user's processes."""
+    _suggestions.append(path := f"/proc/{pid}/fd/{fd}")
+    try:
+        yield
+    finally:
+        _suggestions.remove(path)
+
+
 def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
     """A descriptor for the pool that a received handle names, from its sender or else from any other process."""
-    fd = refusal = None
-    try:
-        fd = open_at(f"/proc/{sender_pid}/fd/{sender_fd}", pool_id)
-    except PermissionError as error:
-        refusal = error
-    if fd is not None or (fd := find(pool_id)) is not None:
+    refusal = None
+    for path in (*_suggestions, f"/proc/{sender_pid}/fd/{sender_fd}"):
+        try:
+            if (fd := open_at(path, pool_id)) is not None:
+                return fd
+            refusal = None
+        except PermissionError as error:
+            refusal = error
+    if (fd := find(pool_id)) is not None:
         return fd
     if refusal:
         raise HandleError(

@@ -1,134 +1,340 @@
-"""The record of one publication: a small anonymous file that its publisher keeps open, and others find in /proc.
+"""The files of the registry. Each name is one file in the user's folder, called after a hash of the name.
 
-So a name needs no server and no place in a shared namespace, which another user could take first. It ends with its
-publisher however that ends, and can be read while the publisher is busy or stopped. Who may read it is the kernel's
-decision, and a reader believes only a file that its own user owns.
+A name *stands* while some process has a `Stake` in it: a shared lock on the file, which the kernel ends with its
+process. A file without one is litter, which anybody may remove. So a name needs no server, a kill blocks nothing, and a
+reader waits for nobody.
 
-The first byte is the state, and JSON follows. A record is standing while it is in force, and ended once it has been
-withdrawn or replaced. The state is written last, and nothing else ever changes.
+A file's contents never change: a new record is written beside it and renamed over it. To replace a file, remove it or
+take a stake in it, a process must have its *guard*, an exclusive lock on the first byte, and see that it is still in
+place. Names that have no file yet get an empty one for that.
 """
+
+from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
+import io
 import os
+import random
 import stat
-from typing import NamedTuple
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import util
+from typing import NamedTuple, TypeVar
 
-from .._base import memfd
-from . import discovery
+from .._base import file_locks, forks
+from .._base.errors import HandleError
+from .._base.log import logger
+from . import folder
 
-_LINK_PREFIX = "/memfd:"
-_FILE_PREFIX = "zerolink-name-"
-_STANDING, _ENDED = b"S", b"E"
+_Result = TypeVar("_Result")
+
+_PREFIX, _DRAFT, _BELL = "name-", ".draft", ".bell"
+_LENGTHS = struct.Struct("<5Q")
+_MODE = stat.S_ISVTX | 0o600  # programs that clear old files out of /tmp spare those with the sticky bit
+_GUARD_BYTE, _FIRST_STAKE_BYTE = 0, 1
+_FD_LIMIT = 1 << 31
+_LOG_AFTER_SECONDS = 10
+# A sweep stops after this many standing names, so that it is quick however many there are.
+_MOST_STANDING_IN_SWEEP = 64
 
 
 class Record(NamedTuple):
-    stamp: tuple[int, int]
-    """Nanoseconds on the machine's monotonic clock, and the publisher's pid. The highest is the newest."""
+    realm: str
+    """Which programs can use the name: see `own_realm`."""
+    kind: str
     name: str
-    scope: bytes
-    """The handle of the snapshot's scope."""
-    ticket: bytes
-    """Another handle of that scope, with the ticket that keeps the snapshot. Claiming it ends the ticket."""
-    manifest: bytes
+    handle: bytes
+    payload: bytes
 
 
 class Found(NamedTuple):
     record: Record
-    standing: bool
-    path: str
+    pid: int
+    fd: int
+    """A process that took a stake, and its descriptor of the pool. It may have ended, or be in another container."""
 
 
-def _encode(name: str) -> bytes:
-    return name.encode(errors="surrogatepass")
+def own_realm() -> str:
+    """Without ``ZEROLINK_DIR`` pools are found through /proc, so each PID namespace has its own set of names."""
+    return "" if folder.shared() else os.readlink("/proc/self/ns/pid")
 
 
-def _file_prefix(name: str | None) -> str:
-    return _FILE_PREFIX if name is None else f"{_FILE_PREFIX}{hashlib.sha256(_encode(name)).hexdigest()}-"
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
-def _move_past_streams(fd: int) -> int:
-    import fcntl  # not on Windows, where this module must still import
-
-    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-    os.close(fd)
-    return moved
+def file_name(realm: str, kind: str, name: str) -> str:
+    return _PREFIX + hashlib.sha256(_encode(f"{realm}\0{kind}\0{name}")).hexdigest()
 
 
-def create(record: Record) -> int:
-    """Writes a standing record and returns its descriptor. The record can be found until that is closed."""
-    fields = [_encode(record.name), record.scope, record.ticket, record.manifest]
-    # The pid is in the file's name so that a search can ignore copies of the descriptor in other processes.
-    fd = memfd.create(_file_prefix(record.name) + os.readlink("/proc/self"))
+def _pack(record: Record) -> bytes:
+    fields = [_encode(record.realm), _encode(record.kind), _encode(record.name), record.handle, record.payload]
+    return _LENGTHS.pack(*map(len, fields)) + b"".join(fields)
+
+
+def _unpack(data: bytes) -> Record:
+    end = _LENGTHS.size
+    with contextlib.suppress(struct.error, UnicodeError):
+        realm, kind, name, handle, payload = [data[end : (end := end + size)] for size in _LENGTHS.unpack_from(data)]
+        if end == len(data):
+            return Record(realm.decode(), kind.decode(), name.decode(errors="surrogatepass"), handle, payload)
+    raise HandleError("a name's file is damaged, or comes from another release. End the programs that have the name.")
+
+
+def _open(directory: int, file: str, flags: int) -> int:
+    return os.open(file, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC, _MODE, dir_fd=directory)
+
+
+def _is_in_place(directory: int, file: str, opened: os.stat_result) -> bool:
     try:
-        if fd <= 2:  # a standard stream was closed, and output meant for it would land in the record
-            fd = _move_past_streams(fd)
-        os.fchmod(fd, 0o600)
-        with open(fd, "wb", closefd=False) as file:
-            file.write(b"\0" + json.dumps([record.stamp, *(field.hex() for field in fields)]).encode())
-        os.pwrite(fd, _STANDING, 0)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
+        return os.path.samestat(os.stat(file, dir_fd=directory, follow_symlinks=False), opened)
+    except FileNotFoundError:
+        return False
 
 
-def end(fd: int) -> None:
-    os.pwrite(fd, _ENDED, 0)
+def _found_in(fd: int) -> Found | None:
+    if (byte := file_locks.find(fd, _FIRST_STAKE_BYTE, 0)) is None or (opened := os.fstat(fd)).st_uid != os.geteuid():
+        return None
+    return Found(_unpack(os.pread(fd, opened.st_size, 0)), *divmod(byte - _FIRST_STAKE_BYTE, _FD_LIMIT))
 
 
-def is_standing(fd: int) -> bool:
-    return os.pread(fd, 1, 0) == _STANDING
-
-
-def _links(name: str | None) -> list[tuple[str, str]]:
-    """The path and the target of each descriptor that looks like a record, in this user's processes."""
-    prefix = _LINK_PREFIX + _file_prefix(name)
-    return [
-        (path, target)
-        for pid, path, target in discovery.descriptors()
-        if target.startswith(prefix) and target.endswith(f"-{pid} (deleted)")
-    ]
-
-
-def _open(path: str, prefix: str) -> int | None:
-    """A descriptor of our own, or None unless `path` still leads to a record that this user owns."""
-    with contextlib.suppress(PermissionError):
-        return discovery.reopen(path, lambda link: link.startswith(prefix), stat.S_IFREG | 0o600)
-    return None
-
-
-def _read(fd: int, path: str) -> Found | None:
-    if (state := os.pread(fd, 1, 0)) in (_STANDING, _ENDED):
-        with contextlib.suppress(ValueError, TypeError):
-            (time_ns, pid), *fields = json.loads(os.pread(fd, os.fstat(fd).st_size, 1))
-            name, scope, ticket, manifest = map(bytes.fromhex, fields)
-            record = Record((int(time_ns), int(pid)), name.decode(errors="surrogatepass"), scope, ticket, manifest)
-            return Found(record, state == _STANDING, path)
-    return None
-
-
-def search(name: str | None) -> list[Found]:
-    """The records of one name or of all, oldest first.
-
-    None is read until the slow walk of /proc is over, so that their states are as recent as possible.
-    """
-    results = []
-    for path, target in _links(name):
-        if (fd := _open(path, target)) is not None:
-            try:
-                results.append(_read(fd, path))
-            finally:
-                os.close(fd)
-    return sorted(filter(None, results))
-
-
-def end_found(found: Found) -> None:
-    """Ends a record, whichever process published it, unless its path now leads to another record."""
-    if (fd := _open(found.path, _LINK_PREFIX + _file_prefix(found.record.name))) is not None:
+def _read(parent: str, directory: int, file: str) -> Found | None:
+    """Also removes the file if it is litter."""
+    while True:
         try:
-            if _read(fd, found.path) == found:
-                end(fd)
+            fd = _open(directory, file, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            if (found := _found_in(fd)) is not None:
+                return found
+            if _is_in_place(directory, file, os.fstat(fd)):  # otherwise it was replaced a moment ago
+                break
         finally:
             os.close(fd)
+    _remove_if_litter(parent, file)
+    return None
+
+
+def read(kind: str, name: str) -> Found | None:
+    """What a name stands for."""
+    if (directory := folder.find(parent := folder.parent())) is None:
+        return None
+    try:
+        return _read(parent, directory, file_name(own_realm(), kind, name))
+    finally:
+        os.close(directory)
+
+
+def records(parent: str) -> Iterator[Record]:
+    """The standing names of every kind and realm, in random order. It removes the litter that it meets."""
+    if (directory := folder.find(parent)) is None:
+        return
+    try:
+        files = [file for file in os.listdir(directory) if file.startswith(_PREFIX) and "." not in file]
+        random.Random().shuffle(files)
+        for file in files:
+            with contextlib.suppress(HandleError):
+                if (found := _read(parent, directory, file)) is not None:
+                    yield found.record
+    finally:
+        os.close(directory)
+
+
+def _sweep(parent: str) -> None:
+    with contextlib.suppress(OSError):
+        for _ in zip(range(_MOST_STANDING_IN_SWEEP), records(parent), strict=False):
+            pass
+
+
+# The files that are open for their guards: the name of each, and the thread that has its guard, if one does.
+_guards: dict[io.FileIO, tuple[str, int] | None] = {}
+
+
+def _wait_for_guard(opened: io.FileIO, file: str) -> None:
+    log_at = time.monotonic() + _LOG_AFTER_SECONDS
+    pause = 1e-5
+    while not file_locks.take(opened.fileno(), _GUARD_BYTE, 1, shared=False):
+        if any(use == (file, threading.get_ident()) and not other.closed for other, use in _guards.copy().items()):
+            return  # this is a signal handler, and the code that it has interrupted has the guard
+        if time.monotonic() > log_at:
+            log_at = float("inf")
+            logger.warning("waiting for a name that a stopped process was changing. Let it continue, or kill it.")
+        time.sleep(pause := min(2 * pause, 0.02))
+
+
+def _guarded(parent: str, file: str, action: Callable[[int, int], _Result], *, insist: bool) -> _Result | None:
+    """Calls `action` with the folder and the file, under the guard. Only with `insist` does it wait or create."""
+    while (directory := (folder.find_or_make if insist else folder.find)(parent)) is not None:
+        try:
+            # A file object, because Ctrl-C cannot come between the end of its `with` and its closing.
+            with io.FileIO(_open(directory, file, os.O_RDWR | os.O_CREAT * insist), "r+") as opened:
+                try:
+                    _guards[opened] = None
+                    if insist:
+                        _wait_for_guard(opened, file)
+                    elif not file_locks.take(opened.fileno(), _GUARD_BYTE, 1, shared=False):
+                        return None
+                    _guards[opened] = file, threading.get_ident()
+                    if _is_in_place(directory, file, os.fstat(opened.fileno())):
+                        return action(directory, opened.fileno())
+                finally:
+                    _guards.pop(opened, None)
+                    if not opened.closed:  # another thread may have forked, so closing may not be enough
+                        file_locks.release(opened.fileno(), _GUARD_BYTE, 1)
+        except FileNotFoundError:
+            if not insist:
+                return None
+        finally:
+            os.close(directory)
+    return None
+
+
+def _unlink(directory: int, *files: str) -> None:
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(file, dir_fd=directory)
+
+
+def _remove_if_litter(parent: str, file: str) -> None:
+    def remove(directory: int, fd: int) -> None:
+        if file_locks.find(fd, _FIRST_STAKE_BYTE, 0) is None:
+            _unlink(directory, file + _DRAFT, file + _BELL, file)
+
+    with contextlib.suppress(OSError):
+        _guarded(parent, file, remove, insist=False)
+        folder.remove_if_empty(parent)
+
+
+class Stake:
+    """Keeps a name standing, from `put` or `join` until it is closed, here and in every forked child."""
+
+    fd = -1
+
+    def __init__(self, parent: str, file: str) -> None:
+        self.parent, self.file = parent, file
+        if parent not in _parents:
+            _parents.add(parent)
+            _sweep(parent)
+
+    @classmethod
+    def for_name(cls, kind: str, name: str) -> Stake:
+        return cls(folder.parent(), file_name(own_realm(), kind, name))
+
+    def adopt(self, fd: int) -> None:
+        self._opened, self.fd = os.fstat(fd), fd
+        _stakes.add(self)
+
+    def _take(self, fd: int, pool_fd: int) -> None:
+        """Any byte would do, so the choice of one tells readers where the pool can be found."""
+        self.forget()
+        self.adopt(file_locks.above_standard_streams(fd))
+        file_locks.take(self.fd, _FIRST_STAKE_BYTE + os.getpid() * _FD_LIMIT + max(pool_fd, 0), 1, shared=True)
+
+    def put(self, record: Record, pool_fd: int, *, replace: bool) -> Record | None:
+        """Makes the name stand for `record`, unless it stands and is not to be replaced. Returns what it stood for."""
+
+        def write(directory: int, fd: int) -> Record | None:
+            if (old := _found_in(fd)) is None or replace:
+                _unlink(directory, self.file + _DRAFT, self.file + _BELL)
+                self._take(_open(directory, self.file + _DRAFT, os.O_RDWR | os.O_CREAT | os.O_EXCL), pool_fd)
+                # Without this, ext4 would write the file to disk when it is renamed.
+                os.posix_fallocate(self.fd, 0, len(data))
+                with open(self.fd, "wb", closefd=False) as draft:
+                    draft.write(data)
+                os.rename(self.file + _DRAFT, self.file, src_dir_fd=directory, dst_dir_fd=directory)
+            return None if old is None else old.record
+
+        data = _pack(record)
+        return _guarded(self.parent, self.file, write, insist=True)
+
+    def join(self, record: Record, pool_fd: int) -> bool:
+        """False if the name no longer stands for `record`."""
+
+        def take(directory: int, fd: int) -> bool:
+            if (found := _found_in(fd)) is None or found.record != record:
+                return False
+            self._take(_open(directory, self.file, os.O_RDONLY), pool_fd)
+            return True
+
+        return bool(_guarded(self.parent, self.file, take, insist=True))
+
+    def _is_open(self) -> bool:
+        """False too if the program has closed the descriptor, whose number may now be another file's."""
+        try:
+            return self.fd >= 0 and os.path.samestat(os.fstat(self.fd), self._opened)
+        except OSError:
+            return False
+
+    def is_current(self) -> bool:
+        """Whether the name still stands for the record in which this is a stake."""
+        if not self._is_open() or (directory := folder.find(self.parent)) is None:
+            return False
+        try:
+            return _is_in_place(directory, self.file, self._opened)
+        finally:
+            os.close(directory)
+
+    def open_bell(self) -> tuple[int, int]:
+        """New read and write ends of a FIFO that is removed with the name."""
+        with contextlib.ExitStack() as cleanup:
+            if not self._is_open() or (directory := folder.find(self.parent)) is None:
+                raise OSError(f"this name has been closed, or its files in {self.parent!r} have been removed")
+            cleanup.callback(os.close, directory)
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(self.file + _BELL, _MODE, dir_fd=directory)
+            bell = _open(directory, self.file + _BELL, os.O_RDONLY)
+            try:
+                return bell, _open(directory, self.file + _BELL, os.O_WRONLY)
+            except BaseException:
+                os.close(bell)
+                raise
+
+    def forget(self) -> None:
+        """As `close`, but leaves any litter."""
+        if self._is_open():
+            fd, self.fd = self.fd, -1
+            os.close(fd)
+        self.fd = -1
+        _stakes.discard(self)
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            self.forget()
+            _remove_if_litter(self.parent, self.file)
+
+    def withdraw(self) -> None:
+        """As `close`, but for all the processes that have a copy of this stake."""
+        if self._is_open():
+            file_locks.release(self.fd, _FIRST_STAKE_BYTE, 0)
+        self.close()
+
+
+_stakes: set[Stake] = set()
+_parents: set[str] = set()
+
+
+def _leave() -> None:
+    for stake in list(_stakes):
+        stake.close()
+    for parent in tuple(_parents):
+        _sweep(parent)
+
+
+def _leave_at_exit(_: object = None) -> None:
+    """A child of `multiprocessing` runs no atexit handlers, but it does run these, once its own children have ended."""
+    util.Finalize(None, _leave, exitpriority=-1000)
+
+
+@forks.in_child
+def _after_fork() -> None:
+    while _guards:
+        _guards.popitem()[0].close()
+    _leave_at_exit()
+
+
+_leave_at_exit()
+util.register_after_fork(_leave, _leave_at_exit)  # such a child starts by dropping all that were registered

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import numbers
 import time
 from typing import Any, Self
 
-from .._memory import names
+from .._memory import names, registry
 from .._memory.name_files import Record
 from .._tensors import devices
 from . import snapshot
@@ -72,13 +71,8 @@ def publish(name: str, obj: object) -> Publication:
     try:
         return Publication(names.bind(name, snapshot.take(obj)))
     except OSError as error:
-        if error.errno != errno.EMFILE:
-            raise
-        raise OSError(
-            error.errno,
-            f"cannot publish {name!r}: too many open files, and each name takes one. "
-            "Close publications, put more under one name, or raise ulimit -n.",
-        ) from error
+        remedy = "Close publications, put more under one name, or raise ulimit -n."
+        raise registry.explain(error, f"publish {name!r}", remedy) from None
 
 
 def attach(name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
@@ -103,13 +97,11 @@ def attach(name: str, timeout: float | None = None, *, writable: bool = False) -
     if not isinstance(writable, bool):
         raise TypeError(f"writable must be True or False, not {writable!r}")
 
-    deadline = (started := time.monotonic()) + (timeout or 0)
+    deadline = time.monotonic() + (timeout or 0)
     while (found := names.look_up(name)) is None:
         if (now := time.monotonic()) >= deadline:
             raise _unknown(name, timeout)
-        # A search takes longer the more files are open, so keep it to a fifth of the time.
-        time.sleep(min(max(_POLL_SECONDS, 4 * (now - started)), deadline - now))
-        started = time.monotonic()
+        time.sleep(min(_POLL_SECONDS, deadline - now))
     return snapshot.load(found, writable)
 
 
@@ -121,5 +113,6 @@ def _unknown(name: str, timeout: float | None) -> UnknownNameError:
     waited = f" after {float(timeout):g} s" if timeout else ""
     return UnknownNameError(
         f"nothing is published as {name!r}{waited}. Known names: {listed}. A name lasts as long as its publisher, "
-        "which must run as the same user and in the same PID namespace. To wait for one, pass timeout=."
+        "which must run as the same user, with the same ZEROLINK_DIR or with none. If it is in another container, set "
+        "ZEROLINK_DIR to a folder that both share. To wait for a name, pass timeout=."
     )

@@ -1,0 +1,132 @@
+"""The folder in which one user's programs meet. It lies in ``ZEROLINK_DIR`` or in /tmp, and lasts while it has files.
+
+Its parent is open to all, so another user could take any path that we fix in advance. Therefore the folder is known by
+its owner and its mode, and if its usual path is taken it gets a random one, which the others find by listing the
+parent.
+
+There must never be two. So whoever makes one then lists the parent and removes its rivals, or gives way to one that
+already has files. Of two makers at least one sees the other. Only then does the folder get the sticky bit, which says
+that it may be used.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+
+VARIABLE = "ZEROLINK_DIR"
+# Not TMPDIR or XDG_RUNTIME_DIR, which differ between the programs of one user.
+_USUAL_PARENTS = ("/tmp", "/var/tmp", "/dev/shm")
+_PREFIX = "zerolink-user-"
+_READY = stat.S_ISVTX | 0o700
+
+_last_seen: dict[str, str] = {}
+
+
+def shared() -> str | None:
+    """The value of ``ZEROLINK_DIR``, if that is set."""
+    if (value := os.environ.get(VARIABLE)) and not os.path.isabs(value):
+        value = os.environ[VARIABLE] = os.path.abspath(value)  # for this process and its children, after a chdir()
+    return value or None
+
+
+def parent() -> str:
+    return shared() or next((path for path in _USUAL_PARENTS if os.access(path, os.W_OK)), _USUAL_PARENTS[0])
+
+
+def _usual_path(parent: str) -> str:
+    return os.path.join(parent, f"{_PREFIX}{os.geteuid()}")
+
+
+def _open_if_ours(path: str, must_be_ready: bool) -> int | None:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            return None
+        raise
+    found = os.fstat(fd)
+    if found.st_uid == os.geteuid() and (not must_be_ready or found.st_mode & 0o1707 == _READY):
+        return fd
+    os.close(fd)
+    return None
+
+
+def _candidates(parent: str) -> list[str]:
+    """Whatever number is in their names: one user can have another number in each container."""
+    paths = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        for path in [os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(_PREFIX)]:
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISDIR((found := os.lstat(path)).st_mode) and found.st_uid == os.geteuid():
+                    paths.append(path)
+    return paths
+
+
+def find(parent: str) -> int | None:
+    """A descriptor of the folder, or None if there is none. Use its files only through that, never by path."""
+    if (fd := _open_if_ours(_last_seen.get(parent) or _usual_path(parent), True)) is not None:
+        return fd
+    for path in _candidates(parent):
+        if (fd := _open_if_ours(path, True)) is not None:
+            _last_seen[parent] = path
+            return fd
+    return None
+
+
+def _remove(path: str) -> bool:
+    """False if it has files."""
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
+def _is_ready(path: str) -> bool:
+    if (fd := _open_if_ours(path, True)) is not None:
+        os.close(fd)
+    return fd is not None
+
+
+def _try_to_make(parent: str) -> None:
+    try:
+        os.mkdir(path := _usual_path(parent), 0o700)
+    except FileExistsError:
+        os.mkdir(path := f"{_usual_path(parent)}-{os.urandom(8).hex()}", 0o700)
+    if (fd := _open_if_ours(path, False)) is None:
+        if os.path.lexists(path) and _remove(path):
+            raise PermissionError(errno.EPERM, "its file system gives new files to another user")
+        return
+    try:
+        # A rival that has files and is not ready was not made by this code, or its mode has been changed since.
+        if all(other == path or _remove(other) or not _is_ready(other) for other in _candidates(parent)):
+            os.fchmod(fd, _READY)
+            if os.fstat(fd).st_mode & 0o1707 != _READY:
+                _remove(path)
+                raise PermissionError(errno.EPERM, "its file system does not keep a folder's mode")
+        else:
+            _remove(path)
+    finally:
+        os.close(fd)
+
+
+def find_or_make(parent: str) -> int:
+    """As `find`. Until the folder has a file anyone may remove it, and making one then raises `FileNotFoundError`."""
+    while (fd := find(parent)) is None:
+        try:
+            _try_to_make(parent)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            raise unusable(parent, error) from None
+    return fd
+
+
+def unusable(parent: str, error: OSError) -> OSError:
+    remedy = f"Set {VARIABLE} to a folder that this user can write to, the same one for all the programs."
+    return OSError(error.errno, f"zerolink_mp cannot keep its files in {parent!r}: {error.strerror}. {remedy}")
+
+
+def remove_if_empty(parent: str) -> None:
+    _remove(_last_seen.get(parent) or _usual_path(parent))
