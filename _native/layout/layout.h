@@ -55,6 +55,8 @@ typedef enum zl_kind {
     ZL_WAITER,      /* no bytes: one thread's wait on a condition or a barrier */
     ZL_CTYPES,      /* the bytes of a Value or an Array */
     ZL_SAMPLES,     /* a zl_samples_t; its tickets are its chunks, in order */
+    ZL_TOPIC,       /* a zl_queue_t; its tickets are its last message, if any, and then its links */
+    ZL_LINK,        /* no bytes: names one of a topic's subscriptions, without keeping it */
     ZL_CLAIMS       /* no bytes: its tickets are the messages that a queue's readers have claimed, oldest first */
 } zl_kind_t;
 
@@ -231,19 +233,33 @@ typedef struct zl_member {
     zl_journal_t journal;
 } zl_member_t;
 
-/* The bytes of a ZL_QUEUE block. Invariant: length == the number of tickets that the block owns. */
+/* The bytes of a ZL_QUEUE block. Invariant: length == the number of tickets that the block owns.
+ *
+ * A subscription is a queue with a `topic`. A ZL_LINK has its block in `state`, and its generation in `offset`. The
+ * topic has these bytes too, and uses `puts`, `sequence` and the event ZL_WRITABLE.
+ * Order: one commit publishes a message, and one more for each subscription delivers it. After a death in between, the
+ * subscription's `sequence` is behind the topic's, and its reader or the next publisher delivers the message. */
+enum { ZL_PIPE_WATCHED = 1, ZL_FIFO_WATCHED = 2, ZL_ROOM_WATCHED = 4 };
 typedef enum zl_event { ZL_READABLE, ZL_WRITABLE, ZL_FINISHED, ZL_EVENTS } zl_event_t;
 #define ZL_SLEEPER (UINT64_C(1) << 32)
 typedef struct zl_queue {
     uint64_t capacity, length;
     uint64_t unfinished; /* puts that no task_done() has answered */
     uint64_t puts;       /* for reports only, so not journalled */
-    uint32_t watched;    /* whether somebody selects on the queue's bell */
+    uint32_t watched;    /* which bells somebody selects on, and whether for room too. Not journalled */
     uint32_t finishes;   /* how often `unfinished` has come down to 0 */
     /* The low half, the epoch, counts the event and is a futex. The high half counts those who sleep on it, and may be
      * too high after a death. Both change without the lock. */
     _Atomic uint64_t events[ZL_EVENTS];
     uint64_t next_reclaim_ns; /* when to look for abandoned claims again. A hint, so not journalled */
+    uint32_t sent;            /* processes that lack the queue's pipe may have it. Not journalled */
+    uint32_t topic;
+    uint64_t sequence; /* the number of the last message that was published, or delivered here */
+    uint64_t reader;   /* the identity of the process that last read the subscription, or 0 while it has lapsed */
+    uint64_t dropped;
+    uint32_t drops; /* a full subscription drops its oldest message, and does not hold the publisher back */
+    /* The path of the queue's FIFO, in two parts: containers may each see the first in another place. */
+    char fifo_parent[256], fifo_file[128];
 } zl_queue_t;
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a futex is the low half of an event word");
 

@@ -109,7 +109,9 @@ void zl_keep_spare_descriptor(zl_pool_t *pool); /* these two under the process l
 void zl_close_spare_descriptor(zl_pool_t *pool);
 
 /* registry.c */
-enum { ZL_MAX_POOLS = 64 };
+enum { ZL_MAX_POOLS = 1024 };
+/* Closes the idle pools that are unlikely to be needed again. Unless `before_join`, not if it ran a moment ago. */
+void zl_close_stale_pools(bool before_join);
 zl_status_t zl_register(zl_pool_t **pool);
 zl_pool_t *zl_find_pool(uint64_t id); /* gives a use, or NULL if this process has not mapped the pool */
 
