@@ -18,6 +18,7 @@ class Lease:
     address: int
     nbytes: int
     block: int
+    kind: int
     slab: int
     """The slab that the block lies in, or 0."""
     ordinal: int
@@ -25,6 +26,7 @@ class Lease:
     streams: set[tuple[int, int]]
     """The streams that may have work on a device block, as (ordinal, handle). None until `locate`."""
     def __buffer__(self, flags: int, /) -> memoryview: ...
+    def copy_from(self, source: Lease, /) -> None: ...
     def name(self, extra: bytes, /) -> bytes:
         """A handle with no ticket, for a message that holds the block itself."""
     def offer(self, extra: bytes, scope: Lease | None, /) -> bytes:
@@ -151,7 +153,7 @@ def within(seconds: float, error: type[Exception], function: Callable[[], _Resul
 
 def count(counter: int, amount: int, /) -> None: ...
 def forget_home() -> None: ...
-def allocate(nbytes: int, kind: int, /) -> Lease: ...
+def allocate(nbytes: int, kind: int, pool: int = 0, /) -> Lease: ...
 def try_allocate(pool: int, nbytes: int, kind: int, may_grow: bool, /) -> Lease | int:
     """A lease, or the status that says why not."""
 
@@ -208,8 +210,11 @@ def exchange_bytes(first_address: int, second_address: int, count: int, /) -> No
 def make_resizable(storage: torch.UntypedStorage, /) -> None:
     """Lets torch resize a host storage into private memory. It does nothing before `bind_resizing`."""
 
-def move(storage: torch.UntypedStorage, old_buffers: list[torch.UntypedStorage] | None, /) -> Lease:
-    """The storage's former memory is appended to `old_buffers`, or else freed."""
+def move(storage: torch.UntypedStorage, old_buffers: list[torch.UntypedStorage] | None, pool: int, /) -> Lease:
+    """The storage's former memory is appended to `old_buffers`, or else freed. `pool` is 0 for the home pool."""
+
+def move_across(storage: torch.UntypedStorage, lease: Lease, old_buffers: list[Any], pool: int, /) -> Lease:
+    """Moves a storage from the block of `lease` to another pool. Returns `lease` if anything else has that block."""
 
 def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
     """A storage over the block, with which `storage` is to swap pointers after `introduce`."""
@@ -217,8 +222,8 @@ def donor_for(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedSt
 def introduce(storage: torch.UntypedStorage, lease: Lease, /) -> torch.UntypedStorage:
     """Makes `storage` the block's storage from the moment that it points there."""
 
-def copy_of(storage: torch.UntypedStorage, /) -> Lease: ...
-def describe(tensor: torch.Tensor, /) -> tuple[Lease, bytes] | None:
+def copy_of(storage: torch.UntypedStorage, pool: int = 0, /) -> Lease: ...
+def describe(tensor: torch.Tensor, pool: int, /) -> tuple[Lease, bytes] | None:
     """Pools a plain tensor, and gives the bytes that must follow its handle. None for any other tensor."""
 
 def empty_if_plain(size: tuple[object, ...], dtype: torch.dtype, /) -> torch.Tensor | None: ...

@@ -1,10 +1,17 @@
 /* The pools that this process has mapped. */
 #include "pool/pool.h"
 
+#include <sys/resource.h>
+
+enum { STALE_NS = 2000 * 1000 * 1000, TIDY_NS = 250 * 1000 * 1000, DESCRIPTORS_PER_IDLE_POOL = 8 };
+
 static zl_pool_t *pools[ZL_MAX_POOLS];
+static uint64_t found_ns[ZL_MAX_POOLS]; /* when each was last looked up */
+static _Atomic unsigned pools_end;      /* there is none from here on */
+static _Atomic uint64_t next_tidy_ns;
 
 static void for_each_pool(void (*visit)(zl_pool_t *)) {
-    for (unsigned index = 0; index < ZL_MAX_POOLS; index++)
+    for (unsigned index = 0; index < pools_end; index++)
         if (pools[index]) visit(pools[index]);
 }
 
@@ -28,9 +35,10 @@ __attribute__((constructor)) static void watch_forks(void) {
 }
 
 static zl_pool_t *find(uint64_t id) {
-    for (unsigned index = 0; index < ZL_MAX_POOLS; index++) {
+    for (unsigned index = 0; index < pools_end; index++) {
         if (pools[index] && zl_id(pools[index]) == id) {
             zl_use_pool(pools[index]);
+            found_ns[index] = zl_now_ns();
             return pools[index];
         }
     }
@@ -53,6 +61,8 @@ zl_status_t zl_register(zl_pool_t **pool) {
         if (!pools[index]) {
             fresh->registry_index = index;
             *pool = pools[index] = fresh;
+            found_ns[index] = zl_now_ns();
+            if (index >= pools_end) pools_end = index + 1;
         }
     }
     zl_process_unlock();
@@ -75,6 +85,7 @@ static bool has_unread_tickets(zl_pool_t *pool) {
 static void close_if_idle(zl_pool_t *pool) {
     if (pool->uses || has_unread_tickets(pool)) return;
     pools[pool->registry_index] = NULL;
+    while (pools_end && !pools[pools_end - 1]) pools_end--;
     zl_unmap(pool);
 }
 
@@ -82,4 +93,39 @@ void zl_close_idle_pools(void) {
     zl_process_lock();
     for_each_pool(close_if_idle);
     zl_process_unlock();
+}
+
+/* Whether no other program has the pool mapped. Relatives share our lock on this byte, and so do not count. */
+static bool is_deserted(const zl_pool_t *pool) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = ZL_MAPPED_BYTE, .l_len = 1};
+    return fcntl(pool->fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK;
+}
+
+static unsigned most_idle_pools(void) {
+    struct rlimit descriptors, addresses;
+    if (getrlimit(RLIMIT_NOFILE, &descriptors) || getrlimit(RLIMIT_AS, &addresses)) return 0;
+    if (addresses.rlim_cur != RLIM_INFINITY) return 0;
+    return (unsigned)zl_min(descriptors.rlim_cur / DESCRIPTORS_PER_IDLE_POOL, ZL_MAX_POOLS / 4);
+}
+
+/* Joining a pool takes far longer than a message. So a server whose clients take turns keeps their pools mapped between
+ * their requests, within a share of its descriptors. */
+void zl_close_stale_pools(bool before_join) {
+    if (pools_end < 2) return;
+    uint64_t now_ns = zl_now_ns();
+    if (!before_join && now_ns < next_tidy_ns) return;
+    next_tidy_ns = now_ns + TIDY_NS;
+    int error = errno;
+    zl_process_lock();
+    unsigned room = pools_end == ZL_MAX_POOLS ? 0 : most_idle_pools();
+    for (unsigned index = 0; index < pools_end; index++) {
+        zl_pool_t *pool = pools[index];
+        if (!pool || pool->uses) continue;
+        if (room && now_ns < found_ns[index] + STALE_NS && !is_deserted(pool))
+            room--;
+        else
+            close_if_idle(pool);
+    }
+    zl_process_unlock();
+    errno = error;
 }

@@ -137,8 +137,10 @@ typedef struct zl_lease {
 
 extern PyTypeObject *zl_lease_type;
 int zl_install_leases(PyObject *module);
-zl_pool_t *zl_home(void);               /* the pool from which this process allocates */
-zl_pool_t *zl_mapped_pool(uint64_t id); /* takes a use; NULL, with no exception, if it is not mapped */
+zl_pool_t *zl_home(void);                      /* the pool from which this process allocates */
+zl_pool_t *zl_mapped_pool(uint64_t id);        /* takes a use; NULL, with no exception, if it is not mapped */
+zl_pool_t *zl_pool_from(PyObject *address);    /* a Lease's `pool`, or 0 for the home pool */
+bool zl_is_sole_user(const zl_lease_t *lease); /* nothing has the block but this lease and one storage */
 zl_lease_t *zl_as_lease(PyObject *object);
 zl_lease_t *zl_lease_adopt(zl_pool_t *pool, uint32_t block); /* takes over a lease, also when it fails */
 zl_lease_t *zl_lease_allocate(zl_pool_t *pool, uint64_t size_bytes, zl_kind_t kind);
@@ -185,8 +187,9 @@ int zl_make_resizable(PyObject *storage, bool on_gpu); /* does nothing if the pr
 /* storage.c */
 extern const dl_exchange_t *zl_exchange;
 int zl_install_storages(PyObject *module);
-zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers); /* a list to keep the storage's old memory, or NULL */
-zl_lease_t *zl_copy_of(PyObject *storage);
+/* `old_buffers` is a list to keep the storage's old memory, or NULL. A storage that is pooled already stays. */
+zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool);
+zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool);
 PyObject *zl_storage_over(zl_lease_t *lease);
 /* Gives a block its storage by making a tensor with this view of it. None if the block has a storage here already. */
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
@@ -196,7 +199,8 @@ int zl_install_tensors(PyObject *module);
 /* These two give 1, or 0 for a tensor that is not plain. `temporary` says that the caller has the last reference to the
  * tensor object, so the program cannot see it again. */
 int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /* `first_item` may be NULL */
-int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease);
+/* `pool` is where the tensor should be, or NULL if any will do. It may have to stay in another. */
+int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool, zl_lease_t **lease);
 PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view);
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
 

@@ -16,6 +16,17 @@ zl_pool_t *zl_home(void) {
     return home;
 }
 
+zl_pool_t *zl_pool_from(PyObject *address) {
+    zl_pool_t *pool = PyLong_AsVoidPtr(address);
+    return pool || PyErr_Occurred() ? pool : zl_home();
+}
+
+/* Read without the lock. Only a process that has the block can give it to another, so a count of 1 cannot be stale. */
+bool zl_is_sole_user(const zl_lease_t *lease) {
+    const zl_pool_t *pool = lease->pool;
+    return pool->member && pool->leases[lease->block] == 2 && ZL_PEEK(pool->blocks[lease->block].references) == 1;
+}
+
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes) {
     PyThreadState *thread = size_bytes > KEEP_GIL_BYTES ? PyEval_SaveThread() : NULL;
     zl_copy_part(to, from, size_bytes, size_bytes);
@@ -86,11 +97,11 @@ zl_pool_t *zl_mapped_pool(uint64_t id) {
 static zl_pool_t *pool_of(const zl_handle_t *handle) {
     if (!zl_home()) return NULL;
     zl_pool_t *pool = zl_mapped_pool(handle->pool_id);
+    zl_close_stale_pools(!pool);
     if (pool) return pool;
     int64_t fd = zl_take_integer(
         PyObject_CallFunction(zl_hooks.join, "Kii", (unsigned long long)handle->pool_id, handle->pid, handle->fd));
     if (fd < 0) return NULL;
-    zl_close_idle_pools();
     zl_status_t status = zl_open((int)fd, &pool);
     return status ? zl_raise(status, NULL) : pool;
 }
@@ -133,6 +144,21 @@ static PyObject *lease_offer(zl_lease_t *lease, PyObject *const *args, Py_ssize_
     return bytes;
 }
 
+static PyObject *lease_kind(zl_lease_t *lease, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLong(lease->pool->blocks[lease->block].kind);
+}
+
+static PyObject *lease_copy_from(zl_lease_t *lease, PyObject *object) {
+    zl_lease_t *source = zl_as_lease(object);
+    if (!source) return NULL;
+    if (lease->size_bytes != source->size_bytes || !lease->address || !source->address || lease->streams ||
+        source->streams)
+        return PyErr_Format(PyExc_ValueError, "a copy needs two host blocks of one size");
+    ZL_TRACED("copy", zl_copy_without_gil(lease->address, source->address, lease->size_bytes));
+    zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    Py_RETURN_NONE;
+}
+
 static int lease_buffer(zl_lease_t *lease, Py_buffer *buffer, int flags) {
     if (!lease->address || lease->streams) {
         buffer->obj = NULL;
@@ -143,10 +169,11 @@ static int lease_buffer(zl_lease_t *lease, Py_buffer *buffer, int flags) {
 }
 
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!zl_expect_arguments(count, 2)) return NULL;
+    zl_pool_t *pool = count == 2 ? zl_home() : zl_expect_arguments(count, 3) ? zl_pool_from(args[2]) : NULL;
+    if (!pool) return NULL;
     uint64_t size_bytes = PyLong_AsUnsignedLongLong(args[0]);
     long kind = PyErr_Occurred() ? 0 : PyLong_AsLong(args[1]);
-    return PyErr_Occurred() ? NULL : (PyObject *)zl_lease_allocate(zl_home(), size_bytes, (zl_kind_t)kind);
+    return PyErr_Occurred() ? NULL : (PyObject *)zl_lease_allocate(pool, size_bytes, (zl_kind_t)kind);
 }
 
 static PyObject *try_allocate(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -208,14 +235,13 @@ int zl_install_leases(PyObject *module) {
     static PyMethodDef methods[] = {
         {"name", (PyCFunction)lease_name, METH_O, NULL},
         {"offer", ZL_FAST(lease_offer)},
+        {"copy_from", (PyCFunction)lease_copy_from, METH_O, NULL},
         {0},
     };
+    static PyGetSetDef properties[] = {{"kind", (getter)lease_kind, NULL, NULL, NULL}, {0}};
     static PyType_Slot slots[] = {
-        {Py_tp_dealloc, lease_dealloc},
-        {Py_tp_members, members},
-        {Py_tp_methods, methods},
-        {Py_bf_getbuffer, lease_buffer},
-        {0},
+        {Py_tp_dealloc, lease_dealloc}, {Py_tp_members, members},        {Py_tp_methods, methods},
+        {Py_tp_getset, properties},     {Py_bf_getbuffer, lease_buffer}, {0},
     };
     static PyType_Spec spec = {"zerolink_mp._native.Lease", sizeof(zl_lease_t), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

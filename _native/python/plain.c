@@ -114,7 +114,7 @@ int zl_plain_read(zl_plain_t *plain, PyObject *item, bool temporary, zl_pool_t *
     }
     for (size_t i = 0; i < plain->count; i++) {
         zl_plain_tensor_t *entry = &plain->tensors[i];
-        int result = zl_pool_tensor(entry->object, &entry->view, entry->temporary, &entry->lease);
+        int result = zl_pool_tensor(entry->object, &entry->view, entry->temporary, pool, &entry->lease);
         if (result <= 0 || entry->lease->pool != pool) return result < 0 ? -1 : 0;
     }
     return 1;

@@ -147,13 +147,13 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
     return zl_make_resizable(storage, false);
 }
 
-zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
+zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool) {
     zl_lease_t *lease;
     PyObject *donor = NULL;
     if (start_moving(storage)) return NULL;
     if (!zl_lease_of(storage, &lease) && !lease) {
         int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
-        if (size_bytes >= 0) lease = zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
+        if (size_bytes >= 0) lease = zl_lease_allocate(pool, (uint64_t)size_bytes, ZL_DATA);
         if (lease &&
             (!(donor = anonymous_storage(lease, storage)) || copy_and_swap(storage, lease, donor, old_buffers)))
             Py_CLEAR(lease);
@@ -163,9 +163,9 @@ zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers) {
     return lease;
 }
 
-zl_lease_t *zl_copy_of(PyObject *storage) {
+zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool) {
     int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
-    zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(zl_home(), (uint64_t)size_bytes, ZL_DATA);
+    zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(pool, (uint64_t)size_bytes, ZL_DATA);
     int64_t from = lease ? zl_take_integer(ZL_ASK(storage, data_ptr)) : -1;
     if (from == 0) PyErr_SetString(PyExc_RuntimeError, "cannot send a storage that has no memory");
     if (from <= 0) {
@@ -194,10 +194,38 @@ static PyObject *introduce(PyObject *Py_UNUSED(module), PyObject *const *args, P
 }
 
 static PyObject *move(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    return zl_expect_arguments(count, 2) ? (PyObject *)zl_move(args[0], args[1] == Py_None ? NULL : args[1]) : NULL;
+    zl_pool_t *pool = zl_expect_arguments(count, 3) ? zl_pool_from(args[2]) : NULL;
+    return pool ? (PyObject *)zl_move(args[0], args[1] == Py_None ? NULL : args[1], pool) : NULL;
 }
 
-static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *storage) { return (PyObject *)zl_copy_of(storage); }
+/* Another thread may send the storage, or fork, during the copy. So whether it may move is asked again after that. */
+static PyObject *move_across(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_lease_t *old = zl_expect_arguments(count, 4) ? zl_as_lease(args[1]) : NULL;
+    zl_pool_t *pool = old ? zl_pool_from(args[3]) : NULL;
+    if (!pool) return NULL;
+    if (!zl_is_sole_user(old)) return Py_NewRef(args[1]);
+    PyObject *storage = args[0], *donor = NULL, *result = NULL;
+    if (start_moving(storage)) return NULL;
+    zl_lease_t *lease = zl_copy_of(storage, pool);
+    if (lease && (donor = anonymous_storage(lease, storage)) && !PyList_Append(args[2], donor)) {
+        PyObject *standing = NULL;
+        if (!zl_is_sole_user(old))
+            result = PySequence_DelItem(args[2], -1) ? NULL : Py_NewRef(args[1]);
+        else if ((standing = zl_introduce(lease, storage)) &&
+                 zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) >= 0 && !zl_make_resizable(storage, false))
+            result = Py_NewRef((PyObject *)lease);
+        Py_XDECREF(standing);
+    }
+    stop_moving(storage);
+    Py_XDECREF(donor);
+    Py_XDECREF((PyObject *)lease);
+    return result;
+}
+
+static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_pool_t *pool = count == 1 ? zl_home() : zl_expect_arguments(count, 2) ? zl_pool_from(args[1]) : NULL;
+    return pool ? (PyObject *)zl_copy_of(args[0], pool) : NULL;
+}
 
 int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
@@ -205,7 +233,8 @@ int zl_install_storages(PyObject *module) {
         {"donor_for", ZL_FAST(donor_for)},
         {"introduce", ZL_FAST(introduce)},
         {"move", ZL_FAST(move)},
-        {"copy_of", copy_of, METH_O, NULL},
+        {"move_across", ZL_FAST(move_across)},
+        {"copy_of", ZL_FAST(copy_of)},
         {0},
     };
     return !(moving = PyDict_New()) || PyModule_AddObjectRef(module, "moving", moving) ||

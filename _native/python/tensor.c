@@ -121,22 +121,27 @@ static way_t way_in(PyObject *tensor, PyObject *storage, bool temporary) {
 }
 
 /* A Lease, or None for a storage that must stay where it is. */
-static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary) {
+static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool) {
     zl_lease_t *lease = NULL;
     PyObject *storage = ZL_ASK(tensor, untyped_storage);
     /* FAILED also stands for a storage that is pooled already: either way, there is nothing more to do. */
     way_t way = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : way_in(tensor, storage, temporary);
+    if (lease && pool && lease->pool != pool) {
+        Py_CLEAR(lease);
+        way = ASK_PYTHON;
+    }
     if (lease)
         zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
                           zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
-    if (way == COPY) lease = zl_copy_of(storage);
-    if (way == MOVE) lease = zl_move(storage, NULL);
+    if (way == COPY) lease = zl_copy_of(storage, pool ? pool : zl_home());
+    if (way == MOVE) lease = zl_move(storage, NULL, pool ? pool : zl_home());
     Py_XDECREF(storage);
-    return way == ASK_PYTHON ? ZL_CALL(zl_hooks.pool_unusual, tensor) : (PyObject *)lease;
+    if (way != ASK_PYTHON) return (PyObject *)lease;
+    return PyObject_CallFunction(zl_hooks.pool_unusual, "OOK", tensor, Py_False, (unsigned long long)(uintptr_t)pool);
 }
 
-int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_lease_t **lease) {
-    PyObject *pooled = pool_storage(tensor, view, temporary);
+int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool, zl_lease_t **lease) {
+    PyObject *pooled = pool_storage(tensor, view, temporary, pool);
     if (!pooled) return -1;
     if (pooled == Py_None || zl_view_end_bytes(view) > ((zl_lease_t *)pooled)->size_bytes) {
         Py_DECREF(pooled);
@@ -181,12 +186,15 @@ PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     return tensor;
 }
 
-static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
+static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    zl_pool_t *pool = zl_expect_arguments(count, 2) ? PyLong_AsVoidPtr(args[1]) : NULL;
+    if (!pool && PyErr_Occurred()) return NULL;
+    PyObject *tensor = args[0];
     zl_view_t view;
     zl_lease_t *lease;
     char bytes[sizeof view];
     int plain = zl_read_view(tensor, &view, NULL);
-    if (plain > 0) plain = zl_pool_tensor(tensor, &view, false, &lease);
+    if (plain > 0) plain = zl_pool_tensor(tensor, &view, false, pool, &lease);
     if (plain <= 0) return plain < 0 ? NULL : Py_NewRef(Py_None);
     zl_count_with_gil(lease->pool, ZL_TENSORS_SENT, 1);
     return Py_BuildValue("NN", lease, PyBytes_FromStringAndSize(bytes, (Py_ssize_t)zl_view_write(&view, bytes)));
@@ -228,7 +236,7 @@ static PyObject *empty_if_plain(PyObject *Py_UNUSED(module), PyObject *const *ar
 int zl_install_tensors(PyObject *module) {
     static PyMethodDef functions[] = {
         {"try_dlpack", try_dlpack, METH_O, NULL}, {"bind_tensors", bind_tensors, METH_VARARGS, NULL},
-        {"describe", describe, METH_O, NULL},     {"empty_if_plain", ZL_FAST(empty_if_plain)},
+        {"describe", ZL_FAST(describe)},          {"empty_if_plain", ZL_FAST(empty_if_plain)},
         {"rebuild", rebuild, METH_O, NULL},       {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -129,15 +129,22 @@ def load_and_hold(message):
     add_batch([pickle.loads(message)])
 
 
+def allow_all_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+@pytest.mark.slow
 def test_pool_past_the_limit_is_refused_until_another_is_let_go(fork, peer):
+    peer.call(allow_all_descriptors)
+
     def receive_from_a_stranger():
         with Peer(fork) as stranger:
             peer.call(load_and_hold, stranger.call(dump_from_a_new_family))
 
-    with pytest.raises(mp.PoolExhaustedError, match="64"):
-        for _ in range(65):
+    with pytest.raises(mp.PoolExhaustedError, match="1,024"):
+        for _ in range(1025):
             receive_from_a_stranger()
-    assert len(peer.call(held_values)) >= 60
+    assert len(peer.call(held_values)) >= 1020
     peer.call(forget)
     receive_from_a_stranger()
     assert peer.call(held_values) == [1]

@@ -3,6 +3,7 @@
  * Fills each table of a small pool. The next request must be refused with its own status and change nothing, and one
  * must succeed again as soon as there is room. */
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "harness.h"
 
@@ -106,6 +107,10 @@ static int next_descriptor(void) {
 
 static void pool_table(void) {
     zl_pool_t *pools[ZL_MAX_POOLS];
+    struct rlimit descriptors; /* each pool takes two */
+    EXPECT(!getrlimit(RLIMIT_NOFILE, &descriptors));
+    descriptors.rlim_cur = descriptors.rlim_max;
+    EXPECT(!setrlimit(RLIMIT_NOFILE, &descriptors));
     for (size_t i = 0; i < COUNT(pools); i++) pools[i] = new_pool(10);
     int fd = next_descriptor();
     EXPECT_EQUAL(try_new_pool(10, &pool), ZL_NO_POOLS);

@@ -81,8 +81,13 @@ class _Readers(Owner):
             self.scope = None if scope is None or native.is_sealed(scope) else scope
         return self.scope
 
-    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
-        self.handles.append(handle := lease.offer(extra, self.find_scope()))
+    def destination(self) -> int:
+        return 0 if (scope := self.scope or self.find_scope()) is None else scope.pool
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> Any:
+        if self.destination() not in (lease.pool, 0):
+            return self.lend(lease, extra)
+        self.handles.append(handle := lease.offer(extra, self.scope))
         return handle
 
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._base.calls import Reduced
+from .._base.calls import Call, Reduced
 from .._base.extension import native
-from .._memory import arguments
+from .._memory import arguments, loans
 
 
 class Owner:
@@ -27,14 +27,27 @@ class Owner:
     """What a kind remembers of that preparation."""
     may_pool = True
     """Whether memory may be moved into the pool for this message."""
+    many_readers = False
+    """Whether the bytes are to be decoded more than once."""
 
     def __init__(self) -> None:
         self.handles: list[bytes] = []
 
-    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
-        """Keeps the block for the receiver, and returns the handle that claims it, with `extra` at its end."""
+    def destination(self) -> int:
+        """The pool whose blocks this owner can keep, and so where memory should be placed. 0 if any will do."""
+        return 0
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> Any:
+        """Keeps the block for the receiver. The result decodes as its handle, with `extra` at the end."""
         self.handles.append(handle := lease.offer(extra, self.scope))
         return handle
+
+    def lend(self, lease: native.Lease, extra: bytes, spare: tuple[native.Lease, bytes] | None = None) -> Call:
+        """`keep` for a block outside the destination. `spare`, with its own extra, replaces a copy of it all."""
+        loan, receipt = loans.make(lease, extra, self.destination(), spare)
+        self.handles.append(loan.ticket)
+        handle = lease.name(extra) if self.many_readers else loan.ticket
+        return Call(loans.choose, handle, lease.kind, self.keep(receipt), loan.spare)
 
     def discard(self, start: int = 0) -> None:
         """Lets go of the blocks from that place in `handles` on, for bytes that nobody will decode."""
@@ -73,7 +86,7 @@ class StartingProcess(Scope):
         super().__init__(None)
         self._popen = popen
 
-    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> Any:
         if not self.handles:
             arguments.end_with_process(self._popen, self.handles)
         return super().keep(lease, extra)
@@ -82,17 +95,20 @@ class StartingProcess(Scope):
 class Message(Scope):
     """The message itself. Whoever has it must keep `leases` until it has been decoded, so its handles need no tickets.
 
-    A message that is to lie in `pool` can keep only blocks of that pool. Any others go to the outbox.
+    A message that is to lie in `pool` can keep only blocks of that pool. Any others are lent to it.
     """
 
-    def __init__(self, pool: int | None = None) -> None:
+    def __init__(self, pool: int = 0, many_readers: bool = False) -> None:
         super().__init__(None)
-        self._pool = pool
+        self._pool, self.many_readers = pool, many_readers
         self.leases: list[native.Lease] = []
 
-    def keep(self, lease: native.Lease, extra: bytes = b"") -> bytes:
-        if self._pool not in (None, lease.pool):
-            return super().keep(lease, extra)
+    def destination(self) -> int:
+        return self._pool
+
+    def keep(self, lease: native.Lease, extra: bytes = b"") -> Any:
+        if self._pool != lease.pool and self._pool:
+            return self.lend(lease, extra)
         self.leases.append(lease)
         return lease.name(extra)
 

@@ -5,7 +5,7 @@ import os
 
 from .._base.extension import ffi, lib, native
 from .._base.log import warn_once
-from . import arguments, discovery, fallbacks, family, growth, slabs
+from . import arguments, discovery, fallbacks, family, growth, loans, slabs
 from .failures import error_for
 from .family import home, start_new_family
 
@@ -41,6 +41,7 @@ def block_with(data: bytes | memoryview) -> "native.Lease":
 def collect() -> None:
     """Ends the holds of dead processes, and unmaps the pools of other programs that this one no longer uses."""
     arguments.settle()
+    loans.settle(thorough=True)
     lib.zl_close_idle_pools()
     home().sweep()
     slabs.give_back(home(), slabs.devices(home()), everything=False)

@@ -45,7 +45,7 @@ def error_for(status: int, pool_address: int, error_number: int = 0) -> Exceptio
             )
         case "ZL_NO_POOLS":
             return PoolExhaustedError(
-                "cannot join another pool: this process holds tensors from 64 of them, which is the most. "
+                "cannot join another pool: this process holds tensors or queues from 1,024 of them, which is the most. "
                 "Drop or clone() tensors that came from other programs."
             )
         case "ZL_NO_TICKETS":

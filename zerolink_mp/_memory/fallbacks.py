@@ -39,6 +39,8 @@ class Fallback(enum.Enum):
     born_private = "memory that was asked for under use_pool() is private, because the pool had no room or was locked"
     array_not_mapped = "a batch's array was copied out of the pool, because its receiver could not map any more"
     cache_no_room = "a CachedDataset stopped short of its limit, or gave memory back, because the job needs the room"
+    other_pool = "shared memory was sent from outside its channel's pool, so a host tensor went with a spare copy"
+    other_pool_gone = "a spare copy or an empty queue was received, because the original was gone or out of reach"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

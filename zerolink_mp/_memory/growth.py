@@ -12,7 +12,7 @@ import contextlib
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._base.settings import format_size
-from . import arguments, fallbacks, family, machine, slabs
+from . import arguments, fallbacks, family, loans, machine, slabs
 from .failures import error_for
 from .pool import Holder, MemoryPool, filled
 
@@ -36,12 +36,14 @@ def _attempt(pool: MemoryPool, nbytes: int, kind: int) -> native.Lease | int:
 
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     """The C code calls this when it cannot allocate from warm pages."""
-    moved = kind != lib.ZL_MESSAGE and family.leave_if_shut_out()
+    moved = kind != lib.ZL_MESSAGE and pool_address == family.home().address and family.leave_if_shut_out()
     pool = family.home() if moved else MemoryPool(pool_address)
     arguments.settle()
+    loans.settle_if_due()
     lib.zl_sweep(pool.c, False)
     result = _attempt(pool, nbytes, kind)
     if isinstance(result, int):
+        loans.settle(thorough=True)
         pool.sweep()
         slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
         lib.zl_make_room(pool.c)

@@ -92,9 +92,10 @@ class Host(HostMemory):
     ) -> native.Lease | None:
         if owner is None and placement.is_lent(item.untyped_storage() if isinstance(item, torch.Tensor) else item):
             return None  # a move would cut off its NumPy views, which `resizable` does not reveal
+        pool = 0 if owner is None else owner.destination()
         if isinstance(item, torch.Tensor):
-            return placement.pool_tensor(item, keep_old_buffer)
-        return placement.pool_storage(item, None, keep_old_buffer)
+            return placement.pool_tensor(item, keep_old_buffer, pool)
+        return placement.pool_storage(item, None, keep_old_buffer, pool)
 
     def copy_in(self, storage: torch.UntypedStorage) -> native.Lease:
         return placement.copy_on_host(storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -11,6 +12,7 @@ import weakref
 import torch
 
 from .._base import forks
+from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._compat import storages, tensors
 
@@ -46,22 +48,35 @@ def _must_stay(storage: torch.UntypedStorage) -> bool:
     return storage.nbytes() == 0 or storage.filename is not None or storages.in_torch_shared_memory(storage)
 
 
+def _bring_over(storage: torch.UntypedStorage, lease: native.Lease, pool: int) -> native.Lease:
+    """Moves a storage from one pool to another, if no other process, message or array has its block.
+
+    It keeps the old block, since torch never moves shared memory and a pointer may have been taken on that promise. So
+    it moves only once. Pinned memory would cease to be pinned, and stays.
+    """
+    if lease.slab or storages.pointer_swap() is None or (left := vars(storage).setdefault("_zerolink_left", [])):
+        return lease
+    with contextlib.suppress(PoolExhaustedError):
+        return native.move_across(storage, lease, left, pool)
+    return lease
+
+
 def pool_storage(
-    storage: torch.UntypedStorage, tensor: torch.Tensor | None = None, keep_old_buffer: bool = False
+    storage: torch.UntypedStorage, tensor: torch.Tensor | None = None, keep_old_buffer: bool = False, pool: int = 0
 ) -> native.Lease | None:
     """Moves a host storage into the pool, if it is not there yet. None if it must stay where it is.
 
-    `tensor` is a tensor that is known to use the storage.
+    `tensor` is a tensor that is known to use the storage. `pool` is the one that it should be in, or 0 if any will do.
     """
     if (lease := native.lease_of(storage)) is not None:
-        return lease
+        return lease if pool in (0, lease.pool) else _bring_over(storage, lease, pool)
     if _must_stay(storage) or storages.pointer_swap() is None:
         return None
     # An array from Tensor.numpy() points into the old buffer. It makes the storage unresizable, and keeps a tensor.
     # A storage that has been resized out of the pool comes here again, so it may have several such buffers.
     if not storage.resizable() and storages.tensor_count(storage) > (tensor is not None):
-        return native.move(storage, vars(storage).setdefault("_zerolink_viewed_buffers", []))
-    return native.move(storage, vars(storage).setdefault("_zerolink_old_buffer", []) if keep_old_buffer else None)
+        return native.move(storage, vars(storage).setdefault("_zerolink_viewed_buffers", []), pool)
+    return native.move(storage, vars(storage).setdefault("_zerolink_old_buffer", []) if keep_old_buffer else None, pool)
 
 
 def _references(storage: torch.UntypedStorage) -> int:
@@ -80,17 +95,17 @@ def can_repoint(tensor: torch.Tensor) -> bool:
     return is_only_user and tensors.version_counter() is not None
 
 
-def pool_tensor(tensor: torch.Tensor, keep_old_buffer: bool = False) -> native.Lease | None:
+def pool_tensor(tensor: torch.Tensor, keep_old_buffer: bool = False, pool: int = 0) -> native.Lease | None:
     """As `pool_storage`, for a strided host tensor."""
     if storages.pointer_swap() is not None:
-        return pool_storage(tensor.untyped_storage(), tensor, keep_old_buffer)
+        return pool_storage(tensor.untyped_storage(), tensor, keep_old_buffer, pool)
     # Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another.
     with _repointing:
         if (lease := native.lease_of(tensor.untyped_storage())) is not None or not can_repoint(tensor):
             return lease
         if _must_stay(storage := tensor.untyped_storage()) or tensor.is_quantized:
             return None
-        lease = native.copy_of(storage)
+        lease = native.copy_of(storage, pool)
         tensors.repoint(tensor, native.storage_over(lease), tensor.storage_offset(), tensor.shape, tensor.stride())
         return lease
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch.multiprocessing import reductions as torch_reductions
 
 from .._base.calls import Call, Reduced
+from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
 from .._codec import Owner, kinds
 from .._memory import home
@@ -16,6 +18,7 @@ from . import devices, layouts, rebuild
 
 _BASIC = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _FEW = 66
+_LARGE_BYTES = 64 << 10
 
 
 def _find_torchs_reducer() -> Any:
@@ -32,7 +35,10 @@ def reduce_tensor(owner: Owner, sent: torch.Tensor) -> Reduced:
     if not (owner.may_pool or _is_pooled(sent)):
         return _leave_to_torch(sent)
     tensor = sent if owner.substitute is None else owner.substitute(sent)
-    if (plain := devices.host.describe_if_plain(tensor)) is not None:
+    pool = owner.destination()
+    if (plain := devices.host.describe_if_plain(tensor, pool)) is not None:
+        if pool != plain[0].pool and pool:
+            return rebuild.plain_tensor, (_lend_plain(owner, tensor, *plain),)
         return rebuild.plain_tensor, (owner.keep(*plain),)
     # Torch's own reducer takes the rarer kinds. It leaves their host storages to `reduce_storage`.
     reduced = tensor.is_cuda and devices.named("cuda").reduce_if_ordinary(owner, tensor)
@@ -65,6 +71,14 @@ def with_extras(reduced: Reduced, tensor: torch.Tensor, attributes: dict[str, An
     return (*reduced, attributes, None, None, rebuild.set_attributes) if attributes else reduced
 
 
+def _lend_plain(owner: Owner, tensor: torch.Tensor, lease: native.Lease, view: bytes) -> Any:
+    """A small part of a large storage, such as one row of a batch, has a spare copy of itself alone."""
+    if tensor.nbytes <= lease.nbytes // 4 and lease.nbytes >= _LARGE_BYTES:
+        with contextlib.suppress(PoolExhaustedError):
+            return owner.lend(lease, view, devices.host.describe_if_plain(tensor.clone(), owner.destination()))
+    return owner.keep(lease, view)
+
+
 def _reduce_leaf(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     """None leaves the tensor to torch's reducer."""
     if (reduced := _reduce_pooled_parameter(owner, tensor)) is not None:
@@ -88,7 +102,7 @@ def _reduce_pooled_parameter(owner: Owner, tensor: torch.Tensor) -> Reduced | No
         return None
     if not devices.host.contains(tensor.untyped_storage()):
         return None
-    if (plain := devices.host.describe_if_plain(tensor.data)) is None:
+    if (plain := devices.host.describe_if_plain(tensor.data, owner.destination())) is None:
         return None
     torch.utils.hooks.warn_if_has_hooks(tensor)
     return rebuild.plain_parameter, (owner.keep(*plain), tensor.requires_grad)
