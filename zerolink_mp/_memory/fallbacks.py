@@ -41,6 +41,7 @@ class Fallback(enum.Enum):
     cache_no_room = "a CachedDataset stopped short of its limit, or gave memory back, because the job needs the room"
     other_pool = "shared memory was sent from outside its channel's pool, so a host tensor went with a spare copy"
     other_pool_gone = "a spare copy or an empty queue was received, because the original was gone or out of reach"
+    torch_loader = "a DataLoader ran as torch's does, because of its start method or a change in torch"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}
