@@ -8,7 +8,7 @@ from cffi import FFI
 SOURCES = Path("_native")
 
 # Each header's marked part is Python's to call. cffi must meet a type before its first use, so lower folders go first.
-FOLDERS = ["base", "layout", "records", "pool", "device", "inspect"]
+FOLDERS = ["base", "layout", "records", "pool", "device", "samples", "inspect"]
 BEGIN, END = "/* cffi: begin */", "/* cffi: end */"
 headers = [f"{folder}/{folder}.h" for folder in FOLDERS]
 interface = "".join((SOURCES / header).read_text().split(BEGIN)[1].split(END)[0] for header in headers)

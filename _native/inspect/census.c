@@ -69,10 +69,17 @@ void zl_free_glimpse(zl_pool_t *glimpse) {
     free(glimpse);
 }
 
+/* One of the backlogs in which a message lies. That of a topic lies in each of its subscriptions. */
+typedef struct place {
+    uint32_t row, earlier; /* `earlier` is the index of another place of the message, or 0 */
+} place_t;
+
 typedef struct walk {
     const zl_pool_t *pool;
     zl_census_t *census;
-    uint32_t *row_of; /* for a queue, a scope or an unread message: the index of its backlog + 1 */
+    uint32_t *row_of;     /* for a queue, a topic or a scope: the index of its backlog + 1 */
+    uint32_t *last_place; /* for a message: an index into `places`, or 0 */
+    place_t *places;      /* by the index of the ticket that keeps the message there */
 } walk_t;
 
 static zl_block_t block_at(const walk_t *walk, uint32_t index) {
@@ -115,6 +122,9 @@ static bool read_queue(const walk_t *walk, const zl_block_t *block, zl_backlog_r
     row->messages = queue.length;
     row->capacity = queue.capacity;
     row->puts = queue.puts;
+    row->topic = queue.topic;
+    row->has_reader = queue.reader != 0;
+    row->dropped = queue.dropped;
     return queue.length <= walk->pool->max_tickets; /* longer: a new queue that is not initialised yet */
 }
 
@@ -128,16 +138,41 @@ static void count_slab(const walk_t *walk, uint32_t index, const zl_block_t *blo
         walk->census->used_slab_bytes[slab.device] += slab.size_bytes;
 }
 
+/* False for lack of memory. */
+static bool count_samples(const walk_t *walk, uint32_t index, const zl_block_t *block) {
+    zl_census_t *census = walk->census;
+    zl_samples_t samples;
+    if (!read_start(walk, index, block, &samples, sizeof samples)) return true;
+    zl_samples_row_t *rows = realloc(census->samples, (census->samples_count + 1) * sizeof *rows);
+    if (!rows) return false;
+    census->samples = rows;
+    rows[census->samples_count++] = (zl_samples_row_t){
+        .block = index,
+        .generation = block->generation,
+        .length = samples.length,
+        .ready = samples.ready,
+        .bytes = block->size_bytes + zl_min(samples.end_bytes, samples.capacity_bytes),
+        .limit_bytes = samples.limit_bytes,
+        .hits = samples.hits,
+        .misses = samples.misses,
+    };
+    return true;
+}
+
 static bool scan_blocks(walk_t *walk) {
     zl_census_t *census = walk->census;
     for (uint32_t index = ZL_ROOT + 1, room = 0; index < walk->pool->header->blocks_end; index++) {
         zl_block_t block = block_at(walk, index);
         if (block.kind == ZL_SLAB && block.state == ZL_IN_SERVICE) count_slab(walk, index, &block);
-        if (block.kind != ZL_QUEUE && !(block.kind == ZL_SCOPE && block.first)) continue;
+        if (block.kind == ZL_SAMPLES && block.state == ZL_IN_SERVICE && !count_samples(walk, index, &block))
+            return false;
+        bool has_queue = block.kind == ZL_QUEUE || block.kind == ZL_TOPIC;
+        if (!has_queue && !(block.kind == ZL_SCOPE && block.first)) continue;
         zl_backlog_row_t row = {.block = index, .generation = block.generation};
         row.kind = block.kind == ZL_QUEUE ? ZL_IN_QUEUE : block.state == ZL_SNAPSHOT ? ZL_IN_SNAPSHOT : ZL_IN_SCOPE;
         if (row.kind == ZL_IN_SCOPE && block.size_bytes) row.kind = ZL_IN_PIPE;
-        if (block.kind == ZL_QUEUE && !read_queue(walk, &block, &row)) continue;
+        if (block.kind == ZL_TOPIC) row.kind = ZL_IN_TOPIC;
+        if (has_queue && !read_queue(walk, &block, &row)) continue;
         if (census->backlog_count == room) {
             zl_backlog_row_t *rows = realloc(census->backlogs, (room = 2 * room + 16) * sizeof row);
             if (!rows) return false;
@@ -190,6 +225,14 @@ static void count_members(const walk_t *walk) {
     }
 }
 
+static bool is_unread(const zl_backlog_row_t *row) { return row->kind != ZL_IN_SNAPSHOT && row->kind != ZL_IN_TOPIC; }
+
+static bool lies_unread(const walk_t *walk, uint32_t message) {
+    for (uint32_t at = walk->last_place[message]; at; at = walk->places[at].earlier)
+        if (is_unread(&walk->census->backlogs[walk->places[at].row])) return true;
+    return false;
+}
+
 /* A message's tensors count for its queue, so this goes before count_tensors(). */
 static void count_messages(const walk_t *walk) {
     for (uint32_t index = 1; index < walk->pool->header->tickets_end; index++) {
@@ -197,27 +240,51 @@ static void count_messages(const walk_t *walk) {
         zl_backlog_row_t *owner = backlog_of(walk, ticket.owner), *named = backlog_of(walk, ticket.block);
         if (ticket.owner == ZL_ROOT && ticket.orphaned_ns && named && named->kind == ZL_IN_SCOPE)
             named->kind = ZL_IN_ORPHANED_OUTBOX;
-        if (!owner || named || (owner->kind != ZL_IN_QUEUE && owner->kind != ZL_IN_PIPE)) continue;
+        if (!owner || named || (owner->kind != ZL_IN_QUEUE && owner->kind != ZL_IN_PIPE && owner->kind != ZL_IN_TOPIC))
+            continue;
         zl_block_t message = block_at(walk, ticket.block);
         if (message.kind != ZL_MESSAGE) continue;
-        walk->row_of[ticket.block] = walk->row_of[ticket.owner];
+        if (is_unread(owner) && !lies_unread(walk, ticket.block)) walk->census->unread_bytes += message.size_bytes;
+        walk->places[index] = (place_t){walk->row_of[ticket.owner] - 1, walk->last_place[ticket.block]};
+        walk->last_place[ticket.block] = index;
         owner->bytes += message.size_bytes;
-        walk->census->unread_bytes += message.size_bytes;
     }
 }
 
-/* A tensor may wait in one backlog several times, and in several backlogs. To count its bytes once, this sorts pairs of
- * block and backlog, which brings the repeats together. */
-static bool count_tensors(const walk_t *walk) {
-    uint64_t *pairs = malloc((walk->pool->header->tickets_end + 1) * sizeof *pairs);
-    size_t count = 0;
-    if (!pairs) return false;
+typedef struct pairs {
+    uint64_t *words;
+    size_t count, room;
+} pairs_t;
+
+static bool add_pair(pairs_t *pairs, uint32_t block, uint32_t row) {
+    if (pairs->count == pairs->room) {
+        uint64_t *words = realloc(pairs->words, (pairs->room = 2 * pairs->room + 1024) * sizeof *words);
+        if (!words) return false;
+        pairs->words = words;
+    }
+    pairs->words[pairs->count++] = (uint64_t)block << 32 | row;
+    return true;
+}
+
+/* A pair of block and backlog for each time that the one waits in the other. */
+static bool find_pairs(const walk_t *walk, pairs_t *pairs) {
     for (uint32_t index = 1; index < walk->pool->header->tickets_end; index++) {
         zl_ticket_t ticket = ticket_at(walk, index);
-        if (walk->row_of[ticket.owner])
-            pairs[count++] = (uint64_t)ticket.block << 32 | (walk->row_of[ticket.owner] - 1);
+        if (walk->row_of[ticket.owner] && !add_pair(pairs, ticket.block, walk->row_of[ticket.owner] - 1)) return false;
+        for (uint32_t at = walk->last_place[ticket.owner]; at; at = walk->places[at].earlier)
+            if (!add_pair(pairs, ticket.block, walk->places[at].row)) return false;
     }
-    qsort(pairs, count, sizeof *pairs, zl_compare_words);
+    return true;
+}
+
+/* A tensor may wait in one backlog several times, and in several backlogs. To count its bytes once, this sorts the
+ * pairs, which brings the repeats together. */
+static bool count_tensors(const walk_t *walk) {
+    pairs_t found = {0};
+    bool done = find_pairs(walk, &found);
+    uint64_t *pairs = found.words;
+    size_t count = done ? found.count : 0;
+    if (count) qsort(pairs, count, sizeof *pairs, zl_compare_words);
     for (size_t i = 0, last_unread = 0; i < count; i++) {
         uint32_t index = (uint32_t)(pairs[i] >> 32);
         zl_block_t block = block_at(walk, index);
@@ -225,26 +292,32 @@ static bool count_tensors(const walk_t *walk) {
         zl_backlog_row_t *row = &walk->census->backlogs[(uint32_t)pairs[i]];
         row->tensors++;
         if (!i || pairs[i] != pairs[i - 1]) row->bytes += block.size_bytes;
-        if (row->kind == ZL_IN_SNAPSHOT || index == last_unread) continue;
+        if (!is_unread(row) || index == last_unread) continue;
         walk->census->unread_bytes += block.size_bytes;
         last_unread = index;
     }
     free(pairs);
-    return true;
+    return done;
 }
 
 zl_census_t *zl_census(const zl_pool_t *glimpse) {
     zl_census_t *census = calloc(1, sizeof *census);
     if (!census) return NULL;
-    walk_t walk = {glimpse, census, calloc(glimpse->header->blocks_end + 1, sizeof(uint32_t))};
+    walk_t walk = {.pool = glimpse,
+                   .census = census,
+                   .row_of = calloc(glimpse->header->blocks_end + 1, sizeof *walk.row_of),
+                   .last_place = calloc(glimpse->header->blocks_end + 1, sizeof *walk.last_place),
+                   .places = calloc(glimpse->header->tickets_end + 1, sizeof *walk.places)};
     census->members = calloc(glimpse->header->members_end, sizeof *census->members);
-    bool done = walk.row_of && census->members && scan_blocks(&walk);
+    bool done = walk.row_of && walk.last_place && walk.places && census->members && scan_blocks(&walk);
     if (done) {
         count_members(&walk);
         count_messages(&walk);
         done = count_tensors(&walk);
     }
     free(walk.row_of);
+    free(walk.last_place);
+    free(walk.places);
     if (!done) zl_free_census(census);
     return done ? census : NULL;
 }
@@ -252,5 +325,6 @@ zl_census_t *zl_census(const zl_pool_t *glimpse) {
 void zl_free_census(zl_census_t *census) {
     free(census->members);
     free(census->backlogs);
+    free(census->samples);
     free(census);
 }

@@ -42,6 +42,8 @@ static const char *check_tickets(zl_pool_t *pool, tally_t *tally) {
         REQUIRE(block->last == prev && (block->references || !owned));
         REQUIRE(block->kind != ZL_QUEUE || !owned || zl_reach_block(pool, owner));
         REQUIRE(block->kind != ZL_QUEUE || !owned || ((zl_queue_t *)zl_address(pool, owner))->length == owned);
+        REQUIRE(block->kind != ZL_SAMPLES || !owned || zl_reach_block(pool, owner));
+        REQUIRE(block->kind != ZL_SAMPLES || !owned || ((zl_samples_t *)zl_address(pool, owner))->chunks == owned);
     }
     for (uint32_t index = header->free_tickets; index; index = pool->tickets[index].next)
         REQUIRE(index < header->tickets_end && seen++ < header->tickets_end && !pool->tickets[index].block &&

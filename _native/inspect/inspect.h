@@ -40,7 +40,8 @@ typedef enum zl_backlog_kind {
     ZL_IN_OUTBOX,
     ZL_IN_ORPHANED_OUTBOX,
     ZL_IN_SNAPSHOT, /* published, so not waiting for anyone */
-    ZL_IN_PIPE
+    ZL_IN_PIPE,
+    ZL_IN_TOPIC /* its last message, which is not waiting for anyone either */
 } zl_backlog_kind_t;
 
 /* What waits unread in one place. A storage that was sent there twice counts twice in `tensors` and once in `bytes`. */
@@ -48,18 +49,28 @@ typedef struct zl_backlog_row {
     zl_backlog_kind_t kind;
     uint32_t block;
     uint64_t generation;
-    uint64_t messages, capacity, puts; /* of a queue */
-    uint64_t tensors, bytes;           /* on any device */
-    uint32_t holders;                  /* the processes that have the queue or scope, or the sender of an outbox */
+    uint64_t messages, capacity, puts; /* of a queue; the last also of a topic */
+    uint32_t topic, has_reader;        /* of a queue that is a subscription */
+    uint64_t dropped;
+    uint64_t tensors, bytes; /* on any device */
+    uint32_t holders;        /* the processes that have the queue or scope, or the sender of an outbox */
     int64_t pids[ZL_NAMED_HOLDERS];
 } zl_backlog_row_t;
+
+/* A CachedDataset. `bytes` is what its table and its samples take. */
+typedef struct zl_samples_row {
+    uint32_t block;
+    uint64_t generation;
+    uint64_t length, ready, bytes, limit_bytes, hits, misses;
+} zl_samples_row_t;
 
 typedef struct zl_census {
     uint64_t unread_bytes;                    /* each block once, however many places it waits in */
     uint64_t used_slab_bytes[ZL_MAX_DEVICES]; /* of the slabs that have a live block */
-    uint32_t member_count, backlog_count;
+    uint32_t member_count, backlog_count, samples_count;
     zl_member_row_t *members;
     zl_backlog_row_t *backlogs;
+    zl_samples_row_t *samples;
 } zl_census_t;
 
 /* census.c. A glimpse stands in for a pool, with private copies of its header, members and lock. So a call that only

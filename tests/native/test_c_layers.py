@@ -13,6 +13,7 @@ BELOW = {folder: STACK[:height] for height, folder in enumerate(STACK)} | {
     "channels": STACK,
     "device": STACK,
     "inspect": STACK,
+    "samples": STACK,
     "sync": STACK,
     "python": [*STACK, "channels", "device", "sync"],
 }

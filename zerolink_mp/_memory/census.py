@@ -10,7 +10,7 @@ from . import statistics
 from .pool import MemoryPool
 from .statistics import Stats
 
-Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot", "pipe"]
+Kind = Literal["queue", "scope", "outbox", "orphaned_outbox", "snapshot", "pipe", "topic"]
 _KINDS: tuple[Kind, ...] = get_args(Kind)  # in the order of zl_backlog_kind_t
 _UNBOUNDED = 2**64 - 1
 
@@ -42,7 +42,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Backlog:
-    """What waits unread in one channel, or is published as one snapshot.
+    """What waits unread in one channel, or is published as one snapshot or as a topic's last message.
 
     Only a queue keeps its messages in the pool. For any other channel, only the tensors in them can be counted.
     """
@@ -57,6 +57,24 @@ class Backlog:
     holders: int
     pids: tuple[int, ...]
     """The pids of the first few of the `holders`."""
+    topic: int
+    """For a queue that is a subscription, the block of its topic. Otherwise 0."""
+    has_reader: bool
+    dropped: int
+
+
+@dataclass(frozen=True)
+class SampleCache:
+    """The memory of one CachedDataset."""
+
+    id: str
+    length: int
+    samples: int
+    """How many of the dataset's `length` it has."""
+    size_bytes: int
+    limit_bytes: int
+    hits: int
+    misses: int
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,7 @@ class Census:
     members: tuple[Member, ...] = ()
     backlogs: tuple[Backlog, ...] = ()
     unread_bytes: int = 0
+    caches: tuple[SampleCache, ...] = ()
 
     def fragmentation(self, device: str) -> float:
         """The share of `used_bytes` that is not live."""
@@ -83,13 +102,18 @@ class Census:
     def queues(self) -> list[Backlog]:
         return [backlog for backlog in self.backlogs if backlog.kind == "queue"]
 
+    def subscriptions(self, topic: Backlog) -> list[Backlog]:
+        """Those that somebody reads."""
+        block = int(topic.id.partition(".")[0])
+        return [queue for queue in self.queues if queue.topic == block and queue.has_reader and queue.holders]
+
     @property
     def unread_messages(self) -> int:
         return sum(queue.messages for queue in self.queues)
 
     @property
     def unread_tensors(self) -> int:
-        return sum(backlog.tensors for backlog in self.backlogs if backlog.kind != "snapshot")
+        return sum(backlog.tensors for backlog in self.backlogs if backlog.kind not in ("snapshot", "topic"))
 
     @property
     def published_bytes(self) -> int:
@@ -122,7 +146,15 @@ def _backlog(row: Any) -> Backlog:
         size_bytes=row.bytes,
         holders=row.holders,
         pids=tuple(row.pids)[: row.holders],
+        topic=row.topic,
+        has_reader=bool(row.has_reader),
+        dropped=row.dropped,
     )
+
+
+def _cache(row: Any) -> SampleCache:
+    figures = row.length, row.ready, row.bytes, row.limit_bytes, row.hits, row.misses
+    return SampleCache(f"{row.block}.{row.generation}", *figures)
 
 
 def take(pool: MemoryPool, *, locked: bool = False) -> Census:
@@ -141,6 +173,7 @@ def take(pool: MemoryPool, *, locked: bool = False) -> Census:
         used_bytes["cpu"] += figures.used_bytes - devices["cpu"].pinned_bytes
         members = [_member(found.members[index]) for index in range(found.member_count)]
         backlogs = [_backlog(found.backlogs[index]) for index in range(found.backlog_count)]
+        caches = [_cache(found.samples[index]) for index in range(found.samples_count)]
         return Census(
             traffic=Traffic.of(figures.counters),
             leases_recovered=figures.counters[lib.ZL_LEASES_RECOVERED],
@@ -152,7 +185,8 @@ def take(pool: MemoryPool, *, locked: bool = False) -> Census:
             backlogs=tuple(
                 backlog
                 for backlog in sorted(backlogs, key=lambda backlog: -backlog.size_bytes)
-                if backlog.tensors or backlog.size_bytes or backlog.kind == "queue"
+                if backlog.tensors or backlog.size_bytes or backlog.kind in ("queue", "topic")
             ),
             unread_bytes=found.unread_bytes,
+            caches=tuple(sorted(caches, key=lambda cache: -cache.size_bytes)),
         )
