@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ..._memory.census import Backlog, Census, Member, Traffic
+from ..._memory.census import Backlog, Census, Member, SampleCache, Traffic
 from .sampling import Process, Reading, Unreadable
 
 Document = dict[str, Any]
@@ -37,11 +37,44 @@ def _queue(queue: Backlog, before: Backlog | None, seconds: float | None) -> Doc
     }
 
 
+def _named_channel(name: str, channel: Backlog, now: Census, before: Backlog | None, seconds: float | None) -> Document:
+    """A topic is as deep as its slowest reader. A queue cannot tell its readers from its writers."""
+    is_topic = channel.kind == "topic"
+    queues = now.subscriptions(channel) if is_topic else [channel]
+    return {
+        "id": channel.id,
+        "name": name,
+        "kind": channel.kind,
+        "depth": max((queue.messages for queue in queues), default=0),
+        "readers": len(queues) if is_topic else channel.holders,
+        "bytes": max((queue.size_bytes for queue in queues), default=0),
+        "dropped": sum(queue.dropped for queue in queues),
+        "puts_per_second": _rate(channel.puts - (before.puts if before else 0), seconds),
+    }
+
+
+def _cache(name: str | None, cache: SampleCache, before: SampleCache | None, seconds: float | None) -> Document:
+    return {
+        "id": cache.id,
+        "name": name,
+        "length": cache.length,
+        "samples": cache.samples,
+        "bytes": cache.size_bytes,
+        "limit_bytes": cache.limit_bytes,
+        "hits": cache.hits,
+        "misses": cache.misses,
+        "hits_per_second": _rate(cache.hits - (before.hits if before else 0), seconds),
+        "misses_per_second": _rate(cache.misses - (before.misses if before else 0), seconds),
+    }
+
+
 def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
     now, before = reading.census, earlier.census if earlier else Census()
     seconds = reading.at_seconds - earlier.at_seconds if earlier else None
     sent_before = {(member.slot, member.pid): member.traffic for member in before.members}
-    queues_before = {queue.id: queue for queue in before.queues}
+    backlogs_before = {backlog.id: backlog for backlog in before.backlogs}
+    caches_before = {cache.id: cache for cache in before.caches}
+    names = reading.names
     # Name a member only after a process that has the pool open. Any other process with that pid has merely reused it.
     known = {process.own_pid: (pid, process) for pid, process in reading.processes.items()}
 
@@ -81,12 +114,18 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
         "processes": [
             process_of(member) for member in now.members if member.alive or member.held_bytes or member.gpu_bytes
         ],
-        "queues": [_queue(queue, queues_before.get(queue.id), seconds) | holders(queue) for queue in now.queues],
+        "queues": [_queue(queue, backlogs_before.get(queue.id), seconds) | holders(queue) for queue in now.queues],
         "other_channels": [
             {"kind": _CHANNELS[other.kind], "tensors": other.tensors, "bytes": other.size_bytes, **holders(other)}
             for other in now.backlogs
             if other.kind in _CHANNELS
         ],
+        "named_channels": [
+            _named_channel(names[channel.id], channel, now, backlogs_before.get(channel.id), seconds)
+            for channel in now.backlogs
+            if channel.kind in ("queue", "topic") and channel.id in names
+        ],
+        "caches": [_cache(names.get(cache.id), cache, caches_before.get(cache.id), seconds) for cache in now.caches],
     }
 
 

@@ -1,6 +1,7 @@
 """Reading this user's pools. Each is open only while it is read, so that a viewer keeps no finished job's memory."""
 
 import collections
+import contextlib
 import os
 import re
 import time
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from ..._base.errors import HandleError
 from ..._base.extension import lib
-from ..._memory import census, discovery
+from ..._memory import census, discovery, registry
 from ..._memory.pool import MemoryPool
 
 _COMMAND_BYTES = 1024
@@ -28,6 +29,8 @@ class Reading(NamedTuple):
     census: census.Census
     processes: dict[int, Process]
     """Those that have the pool open, whether or not they have used it."""
+    names: dict[str, str]
+    """Of queues, topics and caches, by their ids in the census. A program chose them, so escape these too."""
 
 
 class Unreadable(NamedTuple):
@@ -61,6 +64,15 @@ def _take_census(pool_id: int, paths: list[str]) -> census.Census | None:
     return None
 
 
+def _read_names() -> dict[int, dict[str, str]]:
+    """By pool id. The pools are worth showing even if the names cannot be read."""
+    names: dict[int, dict[str, str]] = collections.defaultdict(dict)
+    with contextlib.suppress(OSError):
+        for row in registry.listing():
+            names[row.pool_id][f"{row.block}.{row.generation}"] = row.name
+    return names
+
+
 def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Unreadable]]:
     """The readings by pool id, and the pools that could not be read.
 
@@ -70,7 +82,7 @@ def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Un
     for pool_id, path in discovery.open_descriptors():
         if (pid := int(path.split("/")[2])) != os.getpid():
             paths[pool_id][pid] = path
-    readings, unreadable = {}, []
+    readings, unreadable, names = {}, [], _read_names()
     for pool_id, by_pid in paths.items():
         if only_pid is not None and only_pid not in by_pid:
             continue
@@ -83,5 +95,6 @@ def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Un
             unreadable.append(Unreadable(pool_id, sorted(by_pid), str(error)))
         else:
             if found is not None:
-                readings[pool_id] = Reading(time.monotonic(), found, {pid: _describe(pid) for pid in sorted(by_pid)})
+                processes = {pid: _describe(pid) for pid in sorted(by_pid)}
+                readings[pool_id] = Reading(time.monotonic(), found, processes, names[pool_id])
     return readings, unreadable

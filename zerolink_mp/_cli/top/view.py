@@ -104,6 +104,37 @@ def _channels(pool: Document, most_rows: int | None) -> Iterator[RenderableType]
     return _table(widths, "PIDS", list(map(_channel_row, channels)), most_rows)
 
 
+def _named_channels(pool: Document, most_rows: int | None) -> Iterator[RenderableType]:
+    rows = [
+        [
+            f"{channel['kind']} {channel['id'].partition('.')[0]}",
+            _count(channel["depth"]),
+            _count(channel["readers"]),
+            _size(channel["bytes"]),
+            _count(channel["puts_per_second"]),
+            _count(channel["dropped"]) if channel["kind"] == "topic" else "-",
+            channel["name"],
+        ]
+        for channel in sorted(pool["named_channels"], key=lambda channel: (-channel["bytes"], channel["name"]))
+    ]
+    widths = {"CHANNEL": 13, "DEPTH": 5, "READERS": 7, "UNREAD": 8, "PUT/s": 5, "DROPPED": 7}
+    return _table(widths, "NAME", rows, most_rows)
+
+
+def _caches(pool: Document, most_rows: int | None) -> Iterator[RenderableType]:
+    rows = [
+        [
+            f"{_count(cache['samples'])}/{_count(cache['length'])}",
+            *(_size(cache[key]) for key in ("bytes", "limit_bytes")),
+            *(_count(cache[key]) for key in ("hits", "misses", "hits_per_second", "misses_per_second")),
+            "(no name)" if cache["name"] is None else cache["name"],
+        ]
+        for cache in pool["caches"]
+    ]
+    widths = {"SAMPLES": 11, "SIZE": 8, "LIMIT": 8, "HITS": 5, "MISSES": 6, "HIT/s": 5, "MISS/s": 6}
+    return _table(widths, "CACHE", rows, most_rows)
+
+
 def _summary(pool: Document) -> Table:
     grid = Table.grid(Column(style="bold", no_wrap=True, min_width=9), Column(), padding=(0, 1))
     for name, device in pool["devices"].items():
@@ -137,7 +168,9 @@ def draw(report: Document, most_rows: int | None = None, most_pools: int | None 
     used = [pool for pool in report["pools"] if not _is_unused(pool)]
     for pool in (shown := used[:most_pools]):
         parts += [Rule(Text(f"pool {pool['id']}", style="bold"), align="left", style="dim"), _summary(pool)]
-        parts += [*_processes(pool, most_rows), *_channels(pool, most_rows), Text()]
+        for table in (_processes, _caches, _named_channels, _channels):
+            parts += table(pool, most_rows)
+        parts.append(Text())
     for pool in report["unreadable"]:
         parts.append(Text(printable(f"Cannot read the pool of pid {pool['pids'][0]}: {pool['reason']}"), "yellow"))
     smaller, unused = len(used) - len(shown), len(report["pools"]) - len(used)
