@@ -1,8 +1,8 @@
 """Allocating when the pool's warm pages do not suffice, and warming pages in advance.
 
 A free page is warm if it already has memory behind it, and the warm pages are the pool's cache. An allocation that
-finds none takes back what dead processes held, then grows the pool, then gives back the cache and tries again, and only
-then raises.
+finds none takes back what dead processes held, then grows the pool, then gives back the cache and tries again, then
+takes memory from any CachedDataset, and only then raises.
 """
 
 from __future__ import annotations
@@ -34,6 +34,16 @@ def _attempt(pool: MemoryPool, nbytes: int, kind: int) -> native.Lease | int:
     return native.try_allocate(pool.address, nbytes, kind, True)
 
 
+def _take_from_samples(pool: MemoryPool, nbytes: int, status: int) -> bool:
+    """Whether a CachedDataset has given back some of its samples, which can be made again."""
+    would_help = status in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY, lib.ZL_NO_SPACE) and nbytes <= pool.settings().limit_bytes
+    if not (would_help and lib.zl_samples_give_back(pool.c, nbytes)):
+        return False
+    fallbacks.count_fallback(fallbacks.Fallback.cache_no_room)
+    lib.zl_make_room(pool.c)
+    return True
+
+
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
     """The C code calls this when it cannot allocate from warm pages."""
     moved = kind != lib.ZL_MESSAGE and pool_address == family.home().address and family.leave_if_shut_out()
@@ -47,6 +57,8 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
         pool.sweep()
         slabs.give_back(pool, [lib.ZL_PINNED], everything=True)
         lib.zl_make_room(pool.c)
+        result = _attempt(pool, nbytes, kind)
+    while isinstance(result, int) and _take_from_samples(pool, nbytes, result):
         result = _attempt(pool, nbytes, kind)
     fallbacks.log_causes()
     if isinstance(result, int):
