@@ -68,6 +68,7 @@ from .spawn import (
 )
 
 if _typing.TYPE_CHECKING:
+    from ._data.cached import CachedDataset
     from ._data.shared_list import SharedList
     from ._sharing.publishing import Publication, attach, publish
     from ._workers.executor import ProcessPoolExecutor
@@ -79,6 +80,7 @@ __all__ = [
     "Barrier",
     "BoundedSemaphore",
     "BufferTooShort",
+    "CachedDataset",
     "Condition",
     "Event",
     "HandleError",
@@ -151,6 +153,7 @@ __all__ = [
 
 _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
+    "CachedDataset": "_data.cached",
     "SharedList": "_shared_list",
     "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),
 }
