@@ -68,6 +68,7 @@ from .spawn import (
 )
 
 if _typing.TYPE_CHECKING:
+    from ._channels.topics import Topic
     from ._data.cached import CachedDataset
     from ._data.shared_list import SharedList
     from ._sharing.publishing import Publication, attach, publish
@@ -109,6 +110,7 @@ __all__ = [
     "SpawnContext",
     "Stats",
     "TimeoutError",
+    "Topic",
     "Value",
     "WorkerDiedError",
     "active_children",
@@ -155,6 +157,7 @@ _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
     "CachedDataset": "_data.cached",
     "SharedList": "_shared_list",
+    "Topic": "_channels.topics",
     "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),
 }
 

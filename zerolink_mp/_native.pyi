@@ -1,7 +1,7 @@
 """The compiled extension. cffi makes `ffi` and `lib` from the C headers, and _native/python/ has the rest."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, final
+from typing import Any, Self, TypeVar, final, overload
 
 import torch
 
@@ -34,16 +34,31 @@ class Lease:
 
 @final
 class Channel:
-    """One process's end of a queue. It owns `bell` and `ringer`, a pipe's ends. A timeout of None waits for good."""
+    """One process's end of a queue, a topic or a subscription. A timeout of None waits for good.
+
+    It owns `bell` and `ringer`, the ends of the pipe that relatives share. Without that pipe both are -1.
+    """
 
     lease: Lease
     bell: int
     ringer: int  # -1 once the write end is closed
     reader_closed: bool
-    def __new__(cls, lease: Lease, bell: int, ringer: int, /) -> Channel: ...
+    writer_closed: bool
+    is_watched: bool  # this process has asked for a bell
+    has_had_claims: bool
+    capacity: int
+    dropped: int
+    def __new__(cls, lease: Lease, bell: int, ringer: int, topic: Lease = ..., /) -> Channel: ...
     def put_if_plain(self, item: object, timeout: float | None, /) -> bool: ...
-    def put_pickle(self, parts: list[Any], leases: list[Lease], timeout: float | None, /) -> bool: ...
+    def put_pickle(self, parts: list[Any] | Lease, leases: list[Lease], timeout: float | None, /) -> bool: ...
     def wait_for_room(self, timeout: float | None, /) -> None: ...
+    @overload
+    def __getitem__(self, timeout_and_most: tuple[float | None, int], /) -> list[Any]: ...
+    @overload
+    def __getitem__(self, most_bytes: slice, /) -> Any:
+        """Does not wait, and gives a larger message as a Lease, unopened."""
+
+    @overload
     def __getitem__(self, timeout: float | None, /) -> Any:
         """Takes the next item. Unlike a call, a subscript gives no signal handler a chance to lose it."""
 
@@ -57,13 +72,24 @@ class Channel:
     def join(self) -> None: ...
     def task_done(self) -> None: ...
     def length(self) -> int: ...
-    def watch(self) -> None: ...
+    def give_back(self, message: Lease, /) -> None: ...
+    def watch(self, for_room: bool, /) -> int:
+        """A descriptor that is readable while there are messages, or one that is writable while there is room."""
+
+    def lasting_bell(self) -> int:
+        """As `watch`, but it stays right when the queue is sent to a process that lacks its pipe."""
+
+    def note_sent(self) -> None: ...
+    def subscribe(self, queue: Lease, drops: bool, /) -> None: ...
+    def unsubscribe(self) -> None: ...
     def close_writer(self) -> None: ...
     def writer_keeper(self) -> object:
         """An object that closes the write end when it is freed."""
 
     @staticmethod
-    def bind(handler_caused: object, connection_wait: object, select_names: dict[str, Any], /) -> None: ...
+    def bind(
+        handler_caused: object, connection_wait: object, select_names: dict[str, Any], open_fifo: object, /
+    ) -> None: ...
 
 class SemLock:
     """A lock or a semaphore over a ``ZL_SYNC`` block, with the methods of ``_multiprocessing.SemLock``.
@@ -129,7 +155,7 @@ def rouse(channel: Channel, /) -> None:
 def seize(channel: Channel, pid: int, least_age_ns: int, /) -> tuple[tuple[int, Lease] | None, int, int]:
     """Takes over the oldest claim of a process, or for 0 of any, if it is old enough. Also gives its pid and age."""
 
-def copy_out(block: Lease, start: int, size: int, /) -> bytearray:
+def copy_out(block: Lease, start: int, size: int, as_bytes: bool = False, /) -> bytearray | bytes:
     """A private copy of a range, made without the GIL, and in huge pages where the kernel gives them."""
 
 def unget(channel: Channel, message: Lease, /) -> None: ...
@@ -159,7 +185,7 @@ def try_allocate(pool: int, nbytes: int, kind: int, may_grow: bool, /) -> Lease 
 
 def claim(handle: bytes, kind: int, /) -> Lease: ...
 def retire(handle: bytes, /) -> None: ...
-def new_queue(capacity: int | None, /) -> Lease: ...
+def new_queue(capacity: int | None, pool: int = 0, kind: int = ..., /) -> Lease: ...
 def read_frame(fd: int, most_bytes: int, scope: Lease | None, /) -> bytes | int:
     """The body of a Connection's next frame. If that is longer, only the header is read, and its number returned."""
 
@@ -209,6 +235,9 @@ def bind_gpu_allocator(allocator: int, /) -> None:
 def exchange_bytes(first_address: int, second_address: int, count: int, /) -> None: ...
 def make_resizable(storage: torch.UntypedStorage, /) -> None:
     """Lets torch resize a host storage into private memory. It does nothing before `bind_resizing`."""
+
+def spare_old_buffers(old_buffers: list[Any] | None, /) -> None:
+    """Until it is called with None, each storage that this thread moves leaves its former memory in that list."""
 
 def move(storage: torch.UntypedStorage, old_buffers: list[torch.UntypedStorage] | None, pool: int, /) -> Lease:
     """The storage's former memory is appended to `old_buffers`, or else freed. `pool` is 0 for the home pool."""

@@ -3,6 +3,8 @@
 #include "python/glue.h"
 
 const dl_exchange_t *zl_exchange;
+static _Thread_local PyObject
+    *spared;             /* if set, a list that gets the old memory of each storage that this thread moves */
 static PyObject *moving; /* storage -> the thread that is copying it */
 
 typedef struct export {
@@ -141,7 +143,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
         return -1;
     }
     ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
-    if (old_buffers && PyList_Append(old_buffers, donor)) return -1;
+    if ((old_buffers || spared) && PyList_Append(old_buffers ? old_buffers : spared, donor)) return -1;
     if (zl_take_truth(ZL_CALL(zl_hooks.swap, storage, donor)) < 0) return -1;
     zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
     return zl_make_resizable(storage, false);
@@ -227,8 +229,16 @@ static PyObject *copy_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     return pool ? (PyObject *)zl_copy_of(args[0], pool) : NULL;
 }
 
+static PyObject *spare_old_buffers(PyObject *Py_UNUSED(module), PyObject *list) {
+    PyObject *before = spared;
+    spared = list == Py_None ? NULL : Py_NewRef(list);
+    Py_XDECREF(before);
+    Py_RETURN_NONE;
+}
+
 int zl_install_storages(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"spare_old_buffers", spare_old_buffers, METH_O, NULL},
         {"storage_over", storage_over, METH_O, NULL},
         {"donor_for", ZL_FAST(donor_for)},
         {"introduce", ZL_FAST(introduce)},
