@@ -30,7 +30,7 @@ static bool is_on(const zl_pool_t *pool, const zl_block_t *block, int device) {
 }
 
 static zl_holder_t holder(const zl_pool_t *pool, uint32_t member, int device) {
-    zl_holder_t total = {.pid = pool->members[member].pid};
+    zl_holder_t total = {.pid = zl_pid_of(pool, member)};
     ZL_FOR_EACH_HOLD (pool, member, block) {
         if (!is_on(pool, &pool->blocks[block], device)) continue;
         total.held_bytes += pool->blocks[block].size_bytes;

@@ -2,7 +2,7 @@
  *
  * Offers: the shared types and constants, where each lies in the file, and reading and writing handles.
  * Needs: base.
- * Locking: no call here takes or needs a lock. In the file, one robust mutex guards every record that is not atomic.
+ * Locking: no call here takes or needs a lock. In the file, one lock guards every record that is not atomic.
  *
  * The file holds indices and offsets, never pointers. Its sections, in order:
  *
@@ -19,6 +19,7 @@
  *   pool       the shared memory file
  *   member     a process that is enrolled in a pool
  *   block      one allocation, with a count of the references to it
+ *   gate       the robust mutex by which the processes of one PID namespace take the pool's lock
  *   hold       a member's reference to a block: one bit in the member's bitmap
  *   lease      one user of a hold inside its process. The hold ends with the last lease
  *   ticket     a reference that is owned by another block, and ends with it
@@ -70,7 +71,8 @@ typedef enum zl_counter {
     ZL_LEASES_RECOVERED, /* holds on tensors and messages that were taken back from dead members */
     ZL_REPAIRS,
     ZL_INTEGRITY_FAILURES,
-    ZL_FALLBACKS = 24 /* from here on, one counter for each reason. The first: a forked child could not be enrolled */
+    ZL_LOADER_RESTARTS, /* workers of a DataLoader that were replaced */
+    ZL_FALLBACKS = 24   /* from here on, one counter for each reason. The first: a forked child could not be enrolled */
 } zl_counter_t;
 
 typedef struct zl_settings {
@@ -217,14 +219,17 @@ typedef struct zl_journal {
 
 /* Member n is alive while byte n of the file is locked. Each has its own journal, which stays in its core's cache.
  * Member 0 is no process. Processes that are not enrolled use its journal and counters, and its holds never end. */
-enum { ZL_NOBODY = ZL_MAX_MEMBERS };      /* the identity of member 0, which never ends */
-enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS }; /* each process that maps the pool has a shared lock on this byte */
+enum { ZL_NOBODY = ZL_MAX_MEMBERS };           /* the identity of member 0, which never ends */
+enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS };      /* each process that maps the pool has a shared lock on this byte */
+enum { ZL_PRESENT_BYTE = ZL_MAPPED_BYTE + 1 }; /* another, which it can give up before it ends: see pool/file.c */
+enum { ZL_GATE_BYTES = ZL_PRESENT_BYTE + 1 };  /* from here on, one for each guest gate, which its users share */
 typedef struct zl_member {
     _Alignas(64) uint32_t taken;
     uint32_t outbox_ticket; /* ZL_ROOT's ticket for this member's outbox, or 0 until it needs one */
     _Atomic int32_t pid;    /* never the test of life: pids are reused */
     uint32_t uses_gpu;
     uint64_t found_dead_ns;
+    uint64_t pid_namespace; /* the one in which `pid` means this process: its inode number, or 0 if unknown */
     /* Names the process that last took this record, and no other ever: a serial times ZL_MAX_MEMBERS, plus the record's
      * index. It is not journalled. */
     _Atomic uint64_t identity;
@@ -305,18 +310,28 @@ typedef struct zl_sample {
     _Atomic uint64_t state; /* ZL_SAMPLE_ABSENT, ZL_SAMPLE_READY, or the identity of the member that is writing it */
 } zl_sample_t;
 
+/* The gate of a PID namespace other than that of the pool's maker. It passes to another when its byte is unlocked.
+ * Invariant: the pool's lock is with a thread that has taken its own gate and has then seen all the others free. */
+enum { ZL_MAX_GUEST_GATES = 255 };
+typedef struct zl_gate {
+    _Alignas(64) pthread_mutex_t mutex;
+    _Atomic uint64_t pid_namespace;
+} zl_gate_t;
+
 typedef struct zl_header {
     uint64_t magic; /* this and `version` stay in place in every layout */
     uint32_t version;
     uint32_t space_order; /* the data area has 2^space_order pages */
     uint64_t id;
     zl_settings_t settings;
+    uint64_t pid_namespace; /* the maker's */
 
-    _Alignas(64) pthread_mutex_t mutex;
-    uint32_t writer;  /* the member whose journal is in use under the mutex */
-    uint32_t to_free; /* a list of blocks that have no reference left, but still own tickets */
-    /* These three are not journalled. Each gives the next owner of the mutex something to do first. */
-    uint32_t needs_repair; /* an owner has died */
+    _Alignas(64) pthread_mutex_t mutex; /* the gate of the maker's namespace */
+    _Atomic uint32_t guests_end;        /* no guest gate from here on has ever been used */
+    uint32_t writer;                    /* the member whose journal is in use under the lock */
+    uint32_t to_free;                   /* a list of blocks that have no reference left, but still own tickets */
+    /* These three are not journalled. Each gives the next owner of the lock something to do first. */
+    uint32_t needs_repair; /* set while the lock has an owner, so it stays set if that one dies */
     uint32_t growths;      /* changes when there are more records that each process must map */
     _Atomic uint32_t has_drops;
 
@@ -339,6 +354,7 @@ typedef struct zl_header {
     _Atomic uint64_t logged;                 /* a bit for each counter whose cause some process has logged */
     zl_device_t devices[ZL_MAX_DEVICES];
     zl_dormant_t dormant[ZL_TABLES];
+    zl_gate_t guest_gates[ZL_MAX_GUEST_GATES];
 } zl_header_t;
 
 /* The offset of each section in the file, and the sizes of its tables. */

@@ -1,6 +1,8 @@
 /* Mapping and unmapping a pool's file, and keeping its descriptor. */
 #include "pool/pool.h"
 
+#include <libgen.h>
+#include <limits.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -22,6 +24,58 @@ static int above_standard_streams(int fd) {
     return moved;
 }
 
+uint64_t zl_pid_namespace(void) {
+    struct stat file;
+    return stat("/proc/self/ns/pid", &file) ? 0 : file.st_ino;
+}
+
+void zl_leave_gate(zl_pool_t *pool) {
+    if (pool->gate_keeper) munmap(pool->gate_keeper, ZL_PAGE_BYTES);
+    pool->gate_keeper = NULL;
+    pool->gate = ZL_NO_GATE;
+}
+
+int zl_reopen(const zl_pool_t *pool) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", zl_descriptor(pool));
+    return open(path, O_RDWR | O_CLOEXEC);
+}
+
+bool zl_lock_byte(int fd, off_t byte, short type) {
+    return !fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = type, .l_start = byte, .l_len = 1});
+}
+
+/* A pool in a shared folder has a path, which the last process to leave should remove. The lock on ZL_MAPPED_BYTE
+ * cannot tell it that it is the last: relatives share one, and it lasts as long as the mappings. So each process also
+ * has a lock that it can give up, on a descriptor that is never mapped. */
+static bool become_present(zl_pool_t *pool) {
+    int fd = zl_reopen(pool);
+    if (fd < 0 || (pool->present_fd = above_standard_streams(fd)) < 0) return false;
+    zl_lock_byte(pool->present_fd, ZL_PRESENT_BYTE, F_RDLCK);
+    return true;
+}
+
+/* Members count too, because one may have closed its descriptors. */
+static bool is_last(const zl_pool_t *pool, int fd) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = ZL_PRESENT_BYTE, .l_len = 1};
+    if (fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK) return false;
+    for (uint32_t member = 1; member < ZL_PEEK(pool->header->members_end); member++)
+        if (member != pool->member && !zl_is_dead(fd, member)) return false;
+    return true;
+}
+
+void zl_remove_path_if_last(zl_pool_t *pool) {
+    int fd = zl_descriptor(pool), present_fd = pool->present_fd;
+    pool->present_fd = -1;
+    if (present_fd < 0 || present_fd == fd || !zl_is_pool_file(pool, present_fd)) return;
+    close(present_fd);
+    char link[32], path[PATH_MAX] = "";
+    struct stat file;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (!is_last(pool, fd) || readlink(link, path, sizeof path - 1) < 0 || lstat(path, &file)) return;
+    if (file.st_ino == pool->inode && file.st_dev == pool->file_system && !unlink(path)) rmdir(dirname(path));
+}
+
 zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {
     zl_geometry_t g = zl_geometry(space_order);
     struct stat file;
@@ -38,18 +92,20 @@ zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
         .fd = fd,
         .spare_fd = -1,
+        .present_fd = -1,
         .inode = file.st_ino,
         .file_system = file.st_dev,
         .pid = getpid(),
+        .pid_namespace = zl_pid_namespace(),
         .uses = 1,
     };
-    if (pool->leases == MAP_FAILED || !zl_place_file(pool, &g)) {
+    if (pool->leases == MAP_FAILED || !zl_place_file(pool, &g) || (file.st_nlink && !become_present(pool))) {
         zl_unmap(pool);
         return ZL_SYSTEM;
     }
     /* The locker, the helper process that keeps GPU slabs' descriptors, ends when no byte of the file is locked. This
      * lock keeps it going while any process has mapped the pool, member or not. */
-    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = ZL_MAPPED_BYTE, .l_len = 1});
+    zl_lock_byte(fd, ZL_MAPPED_BYTE, F_RDLCK);
     zl_keep_spare_descriptor(pool);
     *out = pool;
     return ZL_OK;
@@ -57,6 +113,8 @@ zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {
 
 void zl_unmap(zl_pool_t *pool) {
     int error = errno;
+    zl_remove_path_if_last(pool);
+    zl_leave_gate(pool);
     zl_close_spare_descriptor(pool);
     if (zl_descriptor(pool) >= 0) close(pool->fd);
     if (pool->lifeline) munmap(pool->lifeline, ZL_PAGE_BYTES);
@@ -74,6 +132,10 @@ void zl_keep_spare_descriptor(zl_pool_t *pool) {
 void zl_close_spare_descriptor(zl_pool_t *pool) {
     if (pool->spare_fd != pool->fd && zl_is_pool_file(pool, pool->spare_fd)) close(pool->spare_fd);
     pool->spare_fd = -1;
+}
+
+int zl_descriptor_for_child(const zl_pool_t *pool) {
+    return zl_is_pool_file(pool, pool->present_fd) ? pool->present_fd : zl_descriptor(pool);
 }
 
 uint64_t zl_id(const zl_pool_t *pool) { return pool->header->id; }

@@ -91,9 +91,14 @@ void zl_after_fork_in_child(zl_pool_t *pool) {
     pool->droppers = 0;
     pool->pid = getpid();
     pool->lifeline = NULL;
+    if (!getppid()) { /* the parent is in another PID namespace */
+        pool->pid_namespace = zl_pid_namespace();
+        zl_leave_gate(pool);
+    }
     pool->member = pool->child_member;
     zl_unmap_unused_after_fork(pool);
     if (!pool->member) return;
     pool->members[pool->member].pid = pool->pid;
+    pool->members[pool->member].pid_namespace = pool->pid_namespace;
     zl_become(pool, pool->member, pool->child_fd); /* if this fails, the descriptor stays open and keeps us alive */
 }

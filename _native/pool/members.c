@@ -17,35 +17,45 @@ bool zl_is_dead(int fd, uint32_t member) {
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
+uint64_t zl_own_identity(const zl_pool_t *pool) { return zl_identity(pool); }
+
 /* A record gets a new identity only after its last process has ended. */
+bool zl_was_swept(const zl_pool_t *pool, uint64_t identity) {
+    uint32_t member = identity % ZL_MAX_MEMBERS;
+    return member && (pool->members[member].identity != identity || !ZL_PEEK(pool->members[member].taken));
+}
+
 bool zl_has_ended(const zl_pool_t *pool, uint64_t identity) {
     uint32_t member = identity % ZL_MAX_MEMBERS;
     if (!member || identity == zl_identity(pool)) return false;
-    if (pool->members[member].identity != identity || !ZL_PEEK(pool->members[member].taken)) return true;
+    if (zl_was_swept(pool, identity)) return true;
     int fd = pool->fd;
     return zl_is_dead(fd, member) && zl_is_pool_file(pool, fd); /* the program may have closed the descriptor */
 }
 
-/* A member's byte is unlocked a moment before the GPU driver sees the process's files close and stops its work. The
- * driver has done so once the process is gone, or is a zombie with no other thread. After an exec, or if the pid has
- * been reused, neither will be seen, so then we wait for a fixed time. */
-static bool gpu_work_has_ended(zl_member_t *member) {
-    const uint64_t patience_ns = UINT64_C(10000000000);
-    if (!member->uses_gpu) return true;
+static bool is_gone_or_zombie(int pid) {
     char text[1024], state;
     int threads;
-    snprintf(text, sizeof text, "/proc/%d/stat", (int)member->pid);
+    snprintf(text, sizeof text, "/proc/%d/stat", pid);
     int fd = open(text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 && errno == ENOENT) return true;
-    ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    if (fd >= 0) close(fd);
+    if (fd < 0) return errno == ENOENT;
+    ssize_t length = read(fd, text, sizeof text - 1);
+    close(fd);
     text[length > 0 ? length : 0] = 0;
     const char *fields = strrchr(text, ')');
-    if (fields &&
-        sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &threads) ==
-            2 &&
-        state == 'Z' && threads <= 1)
-        return true;
+    return fields &&
+           sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state,
+                  &threads) == 2 &&
+           state == 'Z' && threads <= 1;
+}
+
+/* A member's byte is unlocked a moment before the GPU driver sees the process's files close and stops its work. The
+ * driver has done so once the process is gone, or is a zombie with no other thread. After an exec, if the pid has been
+ * reused, or from another PID namespace, neither will be seen, so then we wait for a fixed time. */
+static bool gpu_work_has_ended(zl_pool_t *pool, uint32_t index) {
+    const uint64_t patience_ns = UINT64_C(10000000000);
+    zl_member_t *member = &pool->members[index];
+    if (!member->uses_gpu || (zl_pid_of(pool, index) > 0 && is_gone_or_zombie(member->pid))) return true;
     if (!member->found_dead_ns) member->found_dead_ns = zl_now_ns();
     return zl_now_ns() - member->found_dead_ns >= patience_ns;
 }
@@ -62,7 +72,7 @@ int zl_has_member(zl_pool_t *pool, int pid) {
     bool found = false;
     if (zl_lock(pool)) return true;
     for (uint32_t member = 1; member < pool->header->members_end; member++)
-        found |= pool->members[member].taken && pool->members[member].pid == pid;
+        found |= pool->members[member].taken && zl_pid_of(pool, member) == pid;
     zl_unlock(pool);
     return found;
 }
@@ -75,6 +85,7 @@ static zl_status_t take_member(zl_pool_t *pool, int fd, uint32_t *taken) {
         struct flock lock = byte_of(member);
         if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
         pool->members[member].pid = pool->pid;
+        pool->members[member].pid_namespace = pool->pid_namespace;
         pool->members[member].identity = ++pool->header->last_number * ZL_MAX_MEMBERS + member;
         pool->members[member].uses_gpu = 0;
         pool->members[member].found_dead_ns = 0;
@@ -87,11 +98,9 @@ static zl_status_t take_member(zl_pool_t *pool, int fd, uint32_t *taken) {
 }
 
 zl_status_t zl_enrol(zl_pool_t *pool, uint32_t *member, int *fd) {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", zl_descriptor(pool));
-    if ((*fd = open(path, O_RDWR | O_CLOEXEC)) < 0 && errno == EMFILE) {
+    if ((*fd = zl_reopen(pool)) < 0 && errno == EMFILE) {
         zl_close_spare_descriptor(pool);
-        *fd = open(path, O_RDWR | O_CLOEXEC);
+        *fd = zl_reopen(pool);
     }
     if (*fd < 0) return ZL_SYSTEM;
     zl_status_t status = take_member(pool, *fd, member);
@@ -190,7 +199,7 @@ zl_status_t zl_sweep(zl_pool_t *pool, int force) {
         if ((status = zl_lock(pool))) return status;
         /* Look again: a new member may have taken the record, and `fd` may have come to mean another file. */
         if (pool->members[member].taken && zl_is_dead(fd, member) && zl_descriptor(pool) == fd &&
-            gpu_work_has_ended(&pool->members[member])) {
+            gpu_work_has_ended(pool, member)) {
             recover(pool, member);
             found++;
         }

@@ -13,12 +13,7 @@ zl_status_t zl_create(int fd, uint64_t id, unsigned space_order, const zl_settin
 
     zl_pool_t *pool = *out;
     zl_header_t *header = pool->header;
-    pthread_mutexattr_t kind;
-    pthread_mutexattr_init(&kind);
-    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-    int error = pthread_mutex_init(&header->mutex, &kind);
-    pthread_mutexattr_destroy(&kind);
+    int error = zl_init_gates(pool);
     if (error) {
         zl_unmap(pool);
         errno = error;

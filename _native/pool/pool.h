@@ -38,7 +38,8 @@ void zl_set_settings(zl_pool_t *pool, const zl_settings_t *settings); /* skips t
 /* file.c. These take no lock, so they may be called under either. */
 uint64_t zl_file_bytes(unsigned space_order);
 uint64_t zl_id(const zl_pool_t *pool);
-int zl_descriptor(const zl_pool_t *pool); /* -1 once the program has closed it behind our back */
+int zl_descriptor(const zl_pool_t *pool);           /* -1 once the program has closed it behind our back */
+int zl_descriptor_for_child(const zl_pool_t *pool); /* if the file has a path, the child must open it anew */
 void zl_replace_descriptor(zl_pool_t *pool, int fd);
 uint64_t zl_file_offset(const zl_pool_t *pool, uint32_t block);
 
@@ -49,7 +50,12 @@ void zl_close_idle_pools(void);
 
 /* members.c */
 bool zl_is_member(const zl_pool_t *pool);
-int zl_has_member(zl_pool_t *pool, int pid);
+int zl_has_member(zl_pool_t *pool, int pid); /* of this PID namespace */
+/* An identity names a process for good, in any PID namespace. One that is no member is ZL_NOBODY. None of these locks.
+ */
+uint64_t zl_own_identity(const zl_pool_t *pool);
+bool zl_has_ended(const zl_pool_t *pool, uint64_t identity);
+bool zl_was_swept(const zl_pool_t *pool, uint64_t identity); /* so its GPU work has ended too */
 void zl_note_gpu_use(zl_pool_t *pool); /* after this member's death, its holds last until its GPU work has ended */
 zl_status_t zl_sweep(zl_pool_t *pool,
                      int force); /* ends dead members' holds. Unless `force`, not if it ran a moment ago */
@@ -86,7 +92,7 @@ void zl_unmap_private(zl_private_map_t *map);
 
 /* lock.c. Taking a pool's lock repairs what a dead owner has left half done. Unlocking commits.
  *
- * zl_lock() fails with ZL_NO_ADDRESSES if it cannot map the records, or with ZL_GAVE_UP. Under the process lock it
+ * zl_lock() fails if it cannot map the records or get a gate, or with ZL_GAVE_UP. Under the process lock it
  * gives up after a millisecond. Otherwise it calls zl_waiter from then on, until it has the lock or the waiter returns
  * a status. A waiter passes the time in zl_sleep_on_lock(), and may run any code, since the thread has no lock. */
 zl_status_t zl_lock(zl_pool_t *pool);
@@ -96,12 +102,28 @@ extern zl_status_t (*_Atomic zl_waiter)(zl_pool_t *pool, uint64_t waited_ns);
 extern _Thread_local bool zl_without_waiter;      /* this thread must not call it, and waits for good */
 extern _Thread_local zl_status_t zl_lock_failure; /* set by each failure, but for those under the process lock */
 void zl_sleep_on_lock(zl_pool_t *pool);           /* until it is free, or for 20 ms */
-int zl_lock_owner(const zl_pool_t *pool);       /* the id of the thread that has it, or of the last process that had */
+/* The id of the thread that has it, or of the last process that had. It is negated if it is another PID namespace's. */
+int zl_lock_owner(const zl_pool_t *pool);
 bool zl_may_need_repair(const zl_pool_t *pool); /* if not, what is read without the lock is at worst a little early */
 void zl_process_lock(void);
 void zl_process_unlock(void);
 
+/* gates.c. These need no lock. */
+enum { ZL_NO_GATE, ZL_FIRST_GATE, ZL_FIRST_GUEST_GATE };
+int zl_init_gates(zl_pool_t *pool); /* of a new pool; gives an errno */
+zl_status_t zl_choose_gate(zl_pool_t *pool);
+/* A member's pid, negated if it is another PID namespace's. */
+static inline int zl_pid_of(const zl_pool_t *pool, uint32_t member) {
+    const zl_member_t *record = &pool->members[member];
+    return ZL_PEEK(record->pid_namespace) == pool->pid_namespace ? record->pid : -record->pid;
+}
+
 /* file.c */
+uint64_t zl_pid_namespace(void);                   /* 0 if /proc does not say */
+void zl_leave_gate(zl_pool_t *pool);               /* no other thread may use the pool */
+bool zl_lock_byte(int fd, off_t byte, short type); /* never waits */
+int zl_reopen(const zl_pool_t *pool);              /* a descriptor with an open file description of its own, or -1 */
+void zl_remove_path_if_last(zl_pool_t *pool);      /* for a process that is about to leave the pool */
 zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **pool); /* takes over `fd`, also when it fails */
 void zl_unmap(zl_pool_t *pool);
 zl_status_t zl_close_and_fail(int fd, zl_status_t status); /* returns `status`, and keeps errno */
@@ -124,8 +146,6 @@ void zl_after_fork_in_child(zl_pool_t *pool);
 /* members.c */
 zl_status_t zl_lock_as_member(zl_pool_t *pool); /* enrols this process if need be. Locks only if it returns ZL_OK */
 bool zl_is_dead(int fd, uint32_t member);       /* takes no lock */
-/* An identity names a process for good, in any PID namespace. One that is no member is ZL_NOBODY. Neither locks. */
-bool zl_has_ended(const zl_pool_t *pool, uint64_t identity);
 static inline uint64_t zl_identity(const zl_pool_t *pool) {
     uint32_t member = pool->member;
     return member ? pool->members[member].identity : ZL_NOBODY;

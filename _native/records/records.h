@@ -49,10 +49,14 @@ struct zl_pool {
     _Atomic uint32_t member;   /* 0 until this process first needs to hold something */
     void *lifeline;            /* the mapping that keeps the member's byte of the file locked: see pool/members.c */
     _Atomic int fd;
-    int spare_fd; /* a copy of `fd`, to be closed when a new member needs a descriptor and none is free */
+    int spare_fd;   /* a copy of `fd`, to be closed when a new member needs a descriptor and none is free */
+    int present_fd; /* if the file has a path, a descriptor that keeps it there: see pool/file.c */
     ino_t inode;
     dev_t file_system;
     pid_t pid;
+    uint64_t pid_namespace;
+    _Atomic uint32_t gate; /* chosen when it is first needed: see pool/gates.c */
+    void *gate_keeper;
     unsigned registry_index;
     _Atomic uint64_t uses, next_sweep_ns, next_collapse_ns;
 
@@ -112,7 +116,7 @@ extern _Thread_local const zl_header_t *zl_locked_header;
  * the last commit and stays free if this change is undone.
  *
  * Order: the entry, then the length, then the store. A killed process still completes the stores that it has issued,
- * and the mutex orders them for the next owner, so only the compiler needs a fence.
+ * and the lock orders them for the next owner, so only the compiler needs a fence.
  * The longest change, splitting or merging runs of every order, needs about 700 entries; loops commit as they go. */
 static inline void zl_note(zl_pool_t *pool, const void *field, size_t width, const char *step) {
     zl_journal_t *journal = pool->journal;

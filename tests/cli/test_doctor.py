@@ -128,3 +128,18 @@ def test_an_unknown_check_is_refused_with_the_choices(capsys):
     with pytest.raises(SystemExit, match="2"):
         command("doctor", "gpu")
     assert "Choose from: pool, torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("mode", "status", "words"), [(0o777, "warning", "Any user may rename"), (0o1777, None, "Names and pools are in")]
+)
+def test_the_shared_folder_is_tried_and_left_empty(tmp_path, monkeypatch, mode, status, words):
+    assert doctor("folder")[1]["folder"]["status"] == "ok"
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(mode)
+    monkeypatch.setenv("ZEROLINK_DIR", str(shared))
+    exit_status, checks = doctor("folder", "attach")
+    assert exit_status == 0 and checks["attach"]["status"] == "ok"
+    assert words in checks["folder"]["detail"] and status in (None, checks["folder"]["status"])
+    mp.stats()
+    assert list(shared.iterdir()) == []

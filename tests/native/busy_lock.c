@@ -1,6 +1,7 @@
 /* busy_lock CASE
  *
  * What a process can do while another, which is stopped, has the pool's lock. */
+#include <sched.h>
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -161,10 +162,103 @@ static void slow_drop(void) {
     expect_everything_back(pool);
 }
 
+/* Starts `run` as process 1 of a new PID namespace, and gives its pid as we see it. */
+static pid_t start_container(void (*run)(void)) {
+    static int home = -1;
+    if (home < 0) home = open("/proc/self/ns/pid", O_RDONLY);
+    EXPECT(!unshare(CLONE_NEWPID));
+    pid_t child = fork();
+    if (!child) {
+        EXPECT_EQUAL(getpid(), 1);
+        run();
+        _exit(0);
+    }
+    EXPECT(child > 0 && !setns(home, CLONE_NEWPID));
+    return child;
+}
+
+static struct {
+    _Atomic uint64_t rounds[3], inside;
+} *tally;
+static unsigned seat;
+
+/* Two owners at once would show here, or in the journal. */
+static void lock_for_good(void) {
+    for (uint32_t block;;) {
+        uint64_t mark = ++tally->rounds[seat] * COUNT(tally->rounds) + seat;
+        EXPECT_OK(zl_lock(pool));
+        tally->inside = mark;
+        for (int spins = 0; spins < 30; spins++) zl_pause();
+        EXPECT_EQUAL(tally->inside, mark);
+        zl_unlock(pool);
+        EXPECT_OK(zl_alloc(pool, 100, ZL_DATA, true, &block));
+        zl_release(pool, block);
+    }
+}
+
+/* All have the thread id 1. There are more namespaces in all than gates, so those must be reused. */
+static void containers(void) {
+    pid_t running[COUNT(tally->rounds)];
+    uint64_t state = 1, kills = getenv("ZEROLINK_TEST_KILLS") ? (uint64_t)atoll(getenv("ZEROLINK_TEST_KILLS")) : 300;
+    pool = new_pool(12);
+    tally = shared_zeroes(sizeof *tally);
+    for (seat = 0; seat < COUNT(running); seat++) running[seat] = start_container(lock_for_good);
+    for (uint64_t round = 0; round < kills; round++) {
+        seat = (unsigned)random_below(&state, COUNT(running));
+        for (uint64_t before = tally->rounds[seat], naps = 0; tally->rounds[seat] < before + 4 && naps < 100; naps++)
+            usleep(50);
+        EXPECT(!kill(running[seat], SIGKILL) && was_killed(running[seat]));
+        running[seat] = start_container(lock_for_good);
+        if (round % 16 == 0) EXPECT_SOUND(pool);
+    }
+    for (seat = 0; seat < COUNT(running); seat++) EXPECT(!kill(running[seat], SIGKILL) && was_killed(running[seat]));
+    printf("repairs=%d gates=%d\n", (int)stats_of(pool).counters[ZL_REPAIRS], (int)pool->header->guests_end);
+    expect_everything_back(pool);
+}
+
+static void lock_and_stay(void) {
+    EXPECT_OK(zl_lock(pool));
+    ZL_ADD(pool, pool->header->settings.pin, 1);
+    open_gate(paused);
+    pause();
+}
+
+static zl_status_t die_waiting(zl_pool_t *busy, uint64_t waited_ns) {
+    (void)waited_ns;
+    EXPECT_EQUAL(zl_lock_owner(busy), -1);
+    open_gate(paused);
+    while (busy) zl_sleep_on_lock(busy);
+    return ZL_OK;
+}
+
+static void wait_for_the_lock(void) {
+    zl_waiter = die_waiting;
+    zl_lock(pool);
+    EXPECT(!"the lock has two owners");
+}
+
+/* With one robust mutex for all, the kernel would take the waiter for the owner, and free the lock. */
+static void namesake(void) {
+    pool = new_pool(12);
+    paused = new_gate();
+    zl_fork_patience_ns = 0;
+    pid_t holder = start_container(lock_and_stay);
+    wait_at_gate(paused);
+    for (int round = 0; round < 5; round++) {
+        pid_t waiter = start_container(wait_for_the_lock);
+        wait_at_gate(paused);
+        usleep(500);
+        EXPECT(!kill(waiter, SIGKILL) && was_killed(waiter));
+        EXPECT(!zl_try_lock(pool) && !zl_may_need_repair(pool));
+    }
+    EXPECT(!kill(holder, SIGKILL) && was_killed(holder) && zl_may_need_repair(pool));
+    EXPECT(stats_of(pool).counters[ZL_REPAIRS] == 1 && !pool->header->settings.pin);
+    expect_everything_back(pool);
+}
+
 int main(int argc, char **argv) {
-    static const test_case_t cases[] = {{"never-waits", never_waits},
-                                        {"gives-up", gives_up},
-                                        {"fork", fork_without_the_lock},
-                                        {"slow-drop", slow_drop}};
+    static const test_case_t cases[] = {{"never-waits", never_waits},    {"gives-up", gives_up},
+                                        {"fork", fork_without_the_lock}, {"slow-drop", slow_drop},
+                                        {"containers", containers},      {"namesake", namesake}};
     return run_case(argc, argv, cases, COUNT(cases));
 }

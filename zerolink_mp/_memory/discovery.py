@@ -1,4 +1,4 @@
-"""Reaching a pool through the descriptor that a living member has open. Only the pool's own user gets in."""
+"""Reaching a pool through the shared folder, or a descriptor that a living member has. Only its own user gets in."""
 
 import contextlib
 import os
@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from .._base.errors import HandleError, LeaseExpiredError
+from . import folder, pool_files
 
+_POOL_LINK = rf"(?:/memfd:zerolink-|/(?s:.*){folder.PREFIX}[^/]+/{pool_files.PREFIX})([0-9a-f]+)(?: \(deleted\))?"
 _suggestions: list[str] = []
 
 
@@ -15,7 +17,7 @@ def file_name(pool_id: int) -> str:
 
 
 def _pool_id_in(link: str) -> int | None:
-    found = re.fullmatch(r"/memfd:zerolink-([0-9a-f]+)( \(deleted\))?", link) if "zerolink" in link else None
+    found = re.fullmatch(_POOL_LINK, link) if "zerolink" in link else None
     return int(found[1], 16) if found else None
 
 
@@ -69,7 +71,9 @@ def open_at(path: str, pool_id: int) -> int | None:
 
 
 def find(pool_id: int) -> int | None:
-    """A descriptor for that pool, from whichever process has one."""
+    """A descriptor for that pool, from the shared folder or from whichever process has one."""
+    if (fd := pool_files.find(pool_id)) is not None:
+        return fd
     for found, path in open_descriptors():
         with contextlib.suppress(PermissionError):
             if found == pool_id and (fd := open_at(path, pool_id)) is not None:
@@ -89,6 +93,8 @@ def suggestion(pid: int, fd: int) -> Iterator[None]:
 
 def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
     """A descriptor for the pool that a received handle names, from its sender or else from any other process."""
+    if (fd := pool_files.find(pool_id)) is not None:
+        return fd
     refusal = None
     for path in (*_suggestions, f"/proc/{sender_pid}/fd/{sender_fd}"):
         try:
@@ -104,7 +110,9 @@ def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
             f"cannot join the pool of pid {sender_pid}: permission denied. Only processes of the same user can share "
             "a pool. Run both sides as one user, or send the data by value, as a NumPy array or with torch.save()."
         ) from refusal
+    shared = f"do not have {folder.VARIABLE} set to this folder" if folder.shared() else "in another PID namespace"
     raise LeaseExpiredError(
-        f"cannot find the pool of pid {sender_pid}: its processes have all ended, or run on another machine or in "
-        "another PID namespace. Import zerolink_mp in a process that outlives the message, such as the parent."
+        f"cannot find the pool of pid {sender_pid}: its processes have all ended, or run on another machine or "
+        f"{shared}. Import zerolink_mp in a process that outlives the message, such as the parent. Between containers, "
+        f"set {folder.VARIABLE} in each to a folder that they share, and run them as one user."
     )

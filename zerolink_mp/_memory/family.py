@@ -5,6 +5,7 @@ The processes that have the same home pool are a family.
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing.spawn
 import operator
 import os
@@ -16,6 +17,7 @@ from typing import Any
 from .._base import forks
 from .._base.calls import Call
 from .._base.extension import lib, native
+from . import pool_files
 from .pool import MemoryPool
 
 # The attribute of `sys` in which a child of spawn or forkserver finds the pool's descriptor. It is not in this module
@@ -37,7 +39,8 @@ def home() -> MemoryPool:
     if not _settled:
         with _settling:
             if not _settled and (fd := getattr(sys, _INHERITED, None)) is not None:
-                _home = MemoryPool.open(os.dup(fd))
+                has_path = os.fstat(fd).st_nlink > 0
+                _home = MemoryPool.open(os.open(f"/proc/self/fd/{fd}", os.O_RDWR) if has_path else os.dup(fd))
                 delattr(sys, _INHERITED)
                 os.close(fd)
             _settled = True
@@ -88,8 +91,9 @@ class _PoolForChild:
     def __reduce__(self) -> tuple[Any, ...]:
         home()
         leave_if_shut_out()
-        if context.get_spawning_popen() is None or (fd := home().descriptor()) is None:
+        if context.get_spawning_popen() is None or home().descriptor() is None:
             return tuple, ()
+        fd = lib.zl_descriptor_for_child(home().c)
         inherited = Call(operator.methodcaller("detach"), reduction.DupFd(fd))
         child_sys = Call(__import__, "sys")
         return tuple, ([Call(os.set_inheritable, inherited, False), Call(setattr, child_sys, _INHERITED, inherited)],)
@@ -120,4 +124,5 @@ def install() -> None:
 
     multiprocessing.spawn.get_preparation_data = with_pool
     os.register_at_fork(before=_before_fork)
+    atexit.register(pool_files.sweep)
     _installed = True

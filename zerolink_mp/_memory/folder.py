@@ -17,7 +17,8 @@ import stat
 VARIABLE = "ZEROLINK_DIR"
 # Not TMPDIR or XDG_RUNTIME_DIR, which differ between the programs of one user.
 _USUAL_PARENTS = ("/tmp", "/var/tmp", "/dev/shm")
-_PREFIX = "zerolink-user-"
+PREFIX = "zerolink-user-"
+FILE_MODE = stat.S_ISVTX | 0o600  # programs that clear old files out of /tmp spare those with the sticky bit
 _READY = stat.S_ISVTX | 0o700
 
 _last_seen: dict[str, str] = {}
@@ -35,7 +36,7 @@ def parent() -> str:
 
 
 def _usual_path(parent: str) -> str:
-    return os.path.join(parent, f"{_PREFIX}{os.geteuid()}")
+    return os.path.join(parent, f"{PREFIX}{os.geteuid()}")
 
 
 def _open_if_ours(path: str, must_be_ready: bool) -> int | None:
@@ -56,7 +57,7 @@ def _candidates(parent: str) -> list[str]:
     """Whatever number is in their names: one user can have another number in each container."""
     paths = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        for path in [os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(_PREFIX)]:
+        for path in [os.path.join(parent, name) for name in os.listdir(parent) if name.startswith(PREFIX)]:
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISDIR((found := os.lstat(path)).st_mode) and found.st_uid == os.geteuid():
                     paths.append(path)

@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from . import pool_files
+
 # The fields of `_Cgroup` after the folder, by the type of the mounted file system.
 _FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -100,6 +102,8 @@ def headroom(proc: Path = Path("/proc")) -> tuple[int, str]:
     for cgroup in _limiting_cgroups(proc):
         if (room := cgroup.headroom_bytes()) is not None:
             rooms.append((max(room, 0), "the memory cgroup"))
+    if (space := pool_files.room()) is not None:
+        rooms.append((space[0], "the file system of ZEROLINK_DIR"))
     return min(rooms)
 
 

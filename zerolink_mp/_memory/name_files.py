@@ -16,7 +16,6 @@ import hashlib
 import io
 import os
 import random
-import stat
 import struct
 import threading
 import time
@@ -33,7 +32,6 @@ _Result = TypeVar("_Result")
 
 _PREFIX, _DRAFT, _BELL = "name-", ".draft", ".bell"
 _LENGTHS = struct.Struct("<5Q")
-_MODE = stat.S_ISVTX | 0o600  # programs that clear old files out of /tmp spare those with the sticky bit
 _GUARD_BYTE, _FIRST_STAKE_BYTE = 0, 1
 _FD_LIMIT = 1 << 31
 _LOG_AFTER_SECONDS = 10
@@ -85,7 +83,7 @@ def _unpack(data: bytes) -> Record:
 
 
 def _open(directory: int, file: str, flags: int) -> int:
-    return os.open(file, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC, _MODE, dir_fd=directory)
+    return os.open(file, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC, folder.FILE_MODE, dir_fd=directory)
 
 
 def _is_in_place(directory: int, file: str, opened: os.stat_result) -> bool:
@@ -285,7 +283,7 @@ class Stake:
                 raise OSError(f"this name has been closed, or its files in {self.parent!r} have been removed")
             cleanup.callback(os.close, directory)
             with contextlib.suppress(FileExistsError):
-                os.mkfifo(self.file + _BELL, _MODE, dir_fd=directory)
+                os.mkfifo(self.file + _BELL, folder.FILE_MODE, dir_fd=directory)
             bell = _open(directory, self.file + _BELL, os.O_RDONLY)
             try:
                 return bell, _open(directory, self.file + _BELL, os.O_WRONLY)

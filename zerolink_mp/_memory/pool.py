@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._base import memfd, settings
 from .._base.errors import PoolExhaustedError
 from .._base.extension import ffi, lib
-from . import discovery, machine
+from . import discovery, folder, machine, pool_files
 from .failures import error_for
 
 _MIN_SPACE_BYTES = 64 << 30
@@ -37,6 +37,7 @@ def filled(struct: str, call: Any, *arguments: object) -> Any:
 
 class Holder(NamedTuple):
     pid: int
+    """Negated for a process in another PID namespace."""
     held_bytes: int
 
 
@@ -53,15 +54,17 @@ class MemoryPool:
         # Only what is used is mapped. In a long file, a large block finds room however fragmented the rest is.
         wanted = max(_MIN_SPACE_BYTES, 16 * machine.physical_bytes())
         allowed = machine.largest_file_bytes()
+        capacity = min(machine.capacity_bytes(), room[1] if (room := pool_files.room()) else wanted)
         failure = OSError("ulimit -f leaves no room for a pool")
         for order in _SPACE_ORDERS:
             space = lib.ZL_PAGE_BYTES << order
             if space > wanted or (allowed is not None and lib.zl_file_bytes(order) > allowed):
                 continue
-            limit = min(space, machine.capacity_bytes() * 9 // 10)
+            limit = min(space, capacity * 9 // 10)
             defaults = {"limit_bytes": limit, "cache_limit_bytes": min(limit // 8, 2 << 30), "grace_ns": _GRACE_NS}
             pool_id = int.from_bytes(os.urandom(8))
-            fd = memfd.create(discovery.file_name(pool_id))
+            parent = folder.shared()
+            fd = pool_files.create(parent, pool_id) if parent else memfd.create(discovery.file_name(pool_id))
             try:
                 return cls._from(lib.zl_create, fd, pool_id, order, ffi.new("zl_settings_t *", defaults | chosen))
             except OSError as error:
@@ -99,14 +102,18 @@ class MemoryPool:
         lib.zl_set_settings(self.c, changes("zl_settings_t", fields))
 
     def sweep(self) -> None:
-        """Ends the holds of dead members. Finding those needs the descriptor, so a closed one is replaced first."""
-        self.descriptor()
+        """Ends the holds of dead members, and removes the pools that killed programs have left in the shared folder."""
+        self._sweep_members()
+        pool_files.sweep()
+
+    def _sweep_members(self) -> None:
+        self.descriptor()  # finding the dead needs it, so a closed one is replaced
         lib.zl_sweep(self.c, True)
 
     def is_shared(self, block: int) -> bool:
         """Whether a living process other than this one, or an unread message, refers to a block that we hold."""
         if lib.zl_references(self.c, block) > 1:
-            self.sweep()
+            self._sweep_members()
         return bool(lib.zl_references(self.c, block) > 1)
 
     def figures(self) -> Any:

@@ -20,6 +20,8 @@ _logged_at = -float(_LOG_AFTER_SECONDS)
 
 def _describe(thread_id: int) -> tuple[str, bool]:
     """The owner's process, and whether that is stopped."""
+    if thread_id < 0:
+        return f"a process in another container (as thread {-thread_id} there)", False
     status = dict(re.findall(r"^(Name|State|Tgid):\t(.*)", machine.thread_status(thread_id), re.MULTILINE))
     stopped = status.get("State", "").startswith(("T", "t"))
     name = f" ({status['Name']!a})" if "Name" in status else ""

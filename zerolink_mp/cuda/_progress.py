@@ -34,7 +34,7 @@ from ._streams import Stream
 
 _BOARD_BYTES = 64 << 10  # whole pages at any page size: a page shared with another block cannot be pinned twice
 _ABANDONED = 1 << 62
-_PROMISE = struct.Struct("<IQi")  # the counter's index, the number to wait for, and the sender's pid
+_PROMISE = struct.Struct("<IQiQ")  # the counter's index, the number to wait for, and the sender's pid and identity
 _WATCH_SECONDS = 0.05
 _LOST = (
     "a CUDA tensor's sender (pid {}) died before its GPU work on the tensor was done, so the contents are incomplete. "
@@ -43,8 +43,8 @@ _LOST = (
 
 
 class _Board:
-    def __init__(self, lease: native.Lease, pid: int) -> None:
-        self.lease, self.pid = lease, pid
+    def __init__(self, lease: native.Lease, pid: int, identity: int) -> None:
+        self.lease, self.pid, self.identity = lease, pid, identity
         self.counters = memoryview(lease).cast("Q")
         self._pointers: dict[int, int] = {}
 
@@ -65,7 +65,7 @@ class _Board:
     def has_lost_sender(self) -> bool:
         pool = MemoryPool(self.lease.pool)
         lib.zl_sweep(pool.c, False)
-        return not lib.zl_has_member(pool.c, self.pid)
+        return bool(lib.zl_was_swept(pool.c, self.identity))
 
     def close(self) -> None:
         _trials.unregister(self.lease.address, next(iter(self._pointers)))
@@ -106,7 +106,7 @@ def promise(stream: Stream) -> bytes | None:
         if _own is None:
             lease = native.allocate(_BOARD_BYTES, lib.ZL_PROGRESS)
             memoryview(lease)[:] = bytes(_BOARD_BYTES)
-            _own = _Board(lease, os.getpid())
+            _own = _Board(lease, os.getpid(), lib.zl_own_identity(MemoryPool(lease.pool).c))
         # A multiprocessing child skips atexit hooks, so this is a Finalize. A starting child also discards those that
         # were made while it unpickled its arguments, so the hook may have to be made again.
         if _exit_hook is None or not _exit_hook.still_active():
@@ -116,10 +116,10 @@ def promise(stream: Stream) -> bytes | None:
             return None
         _sent[stream] = index, number + 1
         _streams.call_on(stream, "cuStreamWriteValue64", _own.pointer(index, stream[0]), number + 1, 0)
-    return _PROMISE.pack(index, number + 1, _own.pid)
+    return _PROMISE.pack(index, number + 1, _own.pid, _own.identity)
 
 
-def handle_for(owner: Owner, promised: bytes) -> bytes:
+def handle_for(owner: Owner, promised: bytes) -> object:
     assert _own is not None
     return owner.keep(_own.lease, promised)
 
@@ -132,8 +132,8 @@ def _keep_promises() -> None:
 
 def wait(handle: bytes, lease: native.Lease, storage: torch.UntypedStorage, stream: Stream) -> None:
     """Orders `stream`, or the host, after the promise in `handle`. `lease` is on the promise's board."""
-    index, number, pid = _PROMISE.unpack(handle[-_PROMISE.size :])
-    board = _boards.get(lease.address) or _Board(lease, pid)
+    index, number, *sender = _PROMISE.unpack(handle[-_PROMISE.size :])
+    board = _boards.get(lease.address) or _Board(lease, *sender)
     if board.has_reached(index, number):
         return
     gpu = _gpus.usable(stream[0])

@@ -1,6 +1,6 @@
 """``doctor``: what works on this machine, found out by trying it.
 
-``host`` and ``gpu`` define the checks, and ``trial`` runs each in a process of its own.
+``host``, ``sharing`` and ``gpu`` define the checks, and ``trial`` runs each in a process of its own.
 """
 
 import argparse
@@ -10,9 +10,10 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..._memory import folder
 from ..._tensors import devices
 from .. import terminal
-from . import gpu, host, trial
+from . import gpu, host, sharing, trial
 from .trial import Finding, Status
 
 SUMMARY = "Try each thing that zerolink_mp needs or uses on this machine, and say what to do about the rest."
@@ -24,6 +25,7 @@ _CHECKS = {
     "transfer": host.transfer,
     "recovery": host.recovery,
     "attach": host.attach,
+    "folder": sharing.folder_check,
     "memory": host.memory,
     "huge-pages": host.huge_pages,
     "cuda-driver": gpu.driver,
@@ -36,7 +38,8 @@ _STYLES = {Status.OK: "green", Status.ABSENT: "dim", Status.FAILED: "bold red"}
 
 def _find_out(name: str, timeout_seconds: float) -> Finding:
     in_pool = name in ("recovery", "attach", "memory", "huge-pages")
-    if (in_pool and not devices.host.pools_tensors) or (name == "torch-internals" and not devices.host.has_pool):
+    needs_pool = name == "torch-internals" or (name == "folder" and not folder.shared())
+    if (in_pool and not devices.host.pools_tensors) or (needs_pool and not devices.host.has_pool):
         return Finding(Status.ABSENT, "Not tried: there is no pool for tensors.")
     return trial.run(_CHECKS[name], timeout_seconds)
 

@@ -14,7 +14,7 @@ from ... import _memory, _wiring
 from ..._base.errors import PoolExhaustedError
 from ..._base.settings import flag_from_environment, format_size
 from ..._compat import probe
-from ..._memory import discovery, machine
+from ..._memory import discovery, folder, machine
 from ..._memory.pool import MemoryPool
 from ..._sharing.control import configure, empty_cache, stats
 from ..._sharing.tensors import empty, is_pooled, share
@@ -56,6 +56,8 @@ def pool() -> Finding:
         return Finding(Status.FAILED, f"The C extension does not load: {error}.", remedy)
     except OSError as error:
         cause = str(error).rstrip(".")
+        if folder.VARIABLE in cause:
+            return Finding(Status.FAILED, f"No pool can be made, so this is torch.multiprocessing: {cause}.")
     remedy = "Mount /proc, allow memfd_create, and raise ulimit -v and -f. Or set ZEROLINK_DISABLE=1 to do without."
     return Finding(Status.FAILED, f"No pool can be made, so this is torch.multiprocessing: {cause}.", remedy)
 

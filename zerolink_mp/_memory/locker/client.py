@@ -27,7 +27,7 @@ class LockerError(RuntimeError):
 class Locker:
     """File descriptors under text keys, shared by the members of one pool.
 
-    `pool_fd` is the pool's memfd, and must stay open while this object is in use. Each member locks a byte of that
+    `pool_fd` is the pool's file, and must stay open while this object is in use. Each member locks a byte of that
     file, and the locker process ends when no byte is locked. Making this object starts nothing.
 
     A member keeps its own copy of each descriptor that it has put or got, until the key is dropped or replaced by
@@ -158,8 +158,9 @@ class Locker:
                 connection = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
                 connection.settimeout(_PATIENCE_SECONDS)
                 try:
-                    connection.connect("\0" + self._name)
-                except ConnectionRefusedError:
+                    with server.address(self._name, self._pool_fd) as address:
+                        connection.connect(address)
+                except (ConnectionRefusedError, FileNotFoundError):
                     if refusals % _RETRIES_PER_START == 0:
                         self._start()
                     refusals += 1

@@ -7,6 +7,7 @@ Every entry has a stamp from the machine's monotonic clock. Members refill a new
 given, so a slow member can bring back neither an older value nor a key that was dropped in the meantime.
 """
 
+import contextlib
 import errno
 import hashlib
 import json
@@ -16,6 +17,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 Message = dict[str, Any]
@@ -36,6 +38,25 @@ def socket_name(pool_id: str) -> str:
     """The name in the abstract namespace, which leaves no file behind. Hashed, since names are short."""
     digest = hashlib.sha256(pool_id.encode(errors="surrogatepass")).hexdigest()[:32]
     return f"zerolink-locker-{_PROTOCOL_VERSION}-{os.geteuid()}-{digest}"
+
+
+def socket_path(pool_fd: int) -> str | None:
+    """Where the socket is instead if the pool lies in a shared folder: abstract names do not cross containers."""
+    link = os.readlink(f"/proc/self/fd/{pool_fd}")
+    return None if link.startswith("/memfd:") else link.removesuffix(" (deleted)") + ".locker"
+
+
+@contextlib.contextmanager
+def address(name: str, pool_fd: int) -> Iterator[str]:
+    """A path is given by way of a descriptor, since an address can have only 107 bytes."""
+    if (path := socket_path(pool_fd)) is None:
+        yield "\0" + name
+        return
+    directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield f"/proc/self/fd/{directory}/{os.path.basename(path)}"
+    finally:
+        os.close(directory)
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
@@ -192,13 +213,19 @@ def main(name: str, pool_fd: int) -> None:
 
     If several start at once, only one can bind the socket. That one forks, and its child goes on to serve.
     """
-    import resource  # not on Windows, where this module must still import
+    import fcntl  # these two are not on Windows, where this module must still import
+    import resource
 
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener, path = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), socket_path(pool_fd)
     try:
-        listener.bind("\0" + name)
+        if path is not None:  # a killed locker leaves its socket there, so a lock decides who may replace that
+            fcntl.flock(pool_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+        with address(name, pool_fd) as where:
+            listener.bind(where)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+        if error.errno in (errno.EADDRINUSE, errno.EWOULDBLOCK):
             return
         raise
     if os.fork():
@@ -211,6 +238,10 @@ def main(name: str, pool_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     # Room is kept for connections, so that a full locker can still be asked to drop something.
     _Server(listener, capacity=limit - min(limit // 2, 2 * _MEMBER_BYTES)).serve(pool_fd)
+    if path is not None:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+            os.rmdir(os.path.dirname(path))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,266 @@
+"""Programs in PID, mount and network namespaces of their own, which share only a folder. Each is process 1 there."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import pickle
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import support
+import torch
+from support import MIB, values_in
+
+import zerolink_mp as mp
+from zerolink_mp import _memory
+from zerolink_mp._base import memfd
+from zerolink_mp._base.extension import lib, native
+from zerolink_mp._memory import registry, slabs
+
+pytestmark = pytest.mark.skipif(
+    subprocess.call("unshare --pid --net --mount --fork true", shell=True, stderr=subprocess.DEVNULL) != 0,
+    reason="this user cannot make namespaces",
+)
+
+CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWNET, MS_BIND, MS_REC, MS_PRIVATE = (
+    1 << 17,
+    1 << 29,
+    1 << 30,
+    1 << 12,
+    1 << 14,
+    1 << 18,
+)
+
+
+def call(function, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{function}{arguments}")
+
+
+def mount(source, target, kind=None, flags=0, options=None):
+    call("mount", os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options)
+
+
+def leave_the_mounts():
+    call("unshare", CLONE_NEWNS)
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+
+
+def move_in(shared, seen_at):
+    leave_the_mounts()
+    call("unshare", CLONE_NEWNET)
+    mount("proc", "/proc", b"proc")
+    if shared is not None:
+        mount(shared, seen_at, flags=MS_BIND)
+        call("umount2", os.fsencode(shared), 2)
+        os.environ["ZEROLINK_DIR"] = str(seen_at)
+    _memory.start_new_family()
+    return os.getpid()
+
+
+@pytest.fixture
+def shared(isolation, tmp_path):
+    leave_the_mounts()
+    (path := tmp_path / "shared").mkdir()
+    mount("tmpfs", path, b"tmpfs", options=b"size=128m")
+    return path
+
+
+@pytest.fixture
+def container(fork, shared, tmp_path):
+    """Starts a `Peer` in a container, which sees the folder at a path of its own."""
+    numbers = itertools.count()
+
+    def start(with_folder=True):
+        (seen_at := tmp_path / str(next(numbers))).mkdir()
+        with open("/proc/self/ns/pid") as home:
+            call("unshare", CLONE_NEWPID)
+            peer = stack.enter_context(support.Peer(fork))
+            call("setns", home.fileno(), CLONE_NEWPID)
+        assert peer.call(move_in, shared if with_folder else None, seen_at) == 1
+        return peer
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def pool_files(shared):
+    return list(shared.glob("*/pool-*"))
+
+
+def send(value):
+    support.keep(tensor=torch.full((MIB,), value))
+    return support.dumps(support.kept["tensor"])
+
+
+def receive(message):
+    support.keep(tensor=pickle.loads(message))
+    return support.read("tensor")
+
+
+def publish(name, value):
+    mp.publish(name, torch.full((1000,), value))
+
+
+def attach(name):
+    return values_in(mp.attach(name))
+
+
+def drop_all():
+    support.forget()
+    mp.stats()
+
+
+def test_a_tensor_is_the_same_memory_in_both_and_outlives_its_killed_sender(container, shared):
+    sender, receiver = container(), container()
+    message = sender.call(send, 3.0)
+    os.kill(sender.process.pid, signal.SIGSTOP)
+    assert receiver.call(receive, message) == [3.0]
+    os.kill(sender.process.pid, signal.SIGCONT)
+    receiver.call(support.fill, "tensor", 4.0)
+    assert sender.call(support.read, "tensor") == [4.0]
+    support.kill(sender.process)
+    late = container()
+    assert late.call(receive, receiver.call(forward)) == [4.0]
+    assert len(pool_files(shared)) == 3
+    receiver.call(drop_all), late.call(drop_all)
+    assert len(pool_files(shared)) == 2
+
+
+def forward():
+    return support.dumps(support.kept["tensor"])
+
+
+def test_names_cross_and_a_restart_clears_what_a_kill_left(container, shared):
+    publisher, reader = container(), container()
+    publisher.call(publish, "weights", 1.0)
+    assert reader.call(attach, "weights") == [1.0]
+    reader.call(drop_all)
+    support.kill(publisher.process)
+    restarted = container()
+    assert len(pool_files(shared)) == 2
+    with pytest.raises(KeyError):
+        reader.call(attach, "weights")
+    restarted.call(publish, "weights", 2.0)
+    assert reader.call(attach, "weights") == [2.0]
+
+
+def test_without_the_variable_the_errors_say_to_set_it(container, name):
+    sender, receiver = container(with_folder=False), container(with_folder=False)
+    with pytest.raises(mp.LeaseExpiredError, match="set ZEROLINK_DIR"):
+        receiver.call(receive, sender.call(send, 1.0))
+    sender.call(publish, name, 1.0)
+    with pytest.raises(KeyError, match="set ZEROLINK_DIR"):
+        receiver.call(attach, name)
+    receiver.call(publish, name, 2.0)
+    assert (sender.call(attach, name), receiver.call(attach, name)) == ([1.0], [2.0])
+
+
+def fill_the_folder():
+    tensors = []
+    with pytest.raises(mp.PoolExhaustedError, match="file system of ZEROLINK_DIR has only"):
+        while True:
+            tensors.append(mp.empty(MIB).fill_(1))
+    support.keep(tensors=tensors)
+    return len(tensors)
+
+
+def test_a_full_folder_raises_and_a_killed_programs_share_comes_back(container):
+    first, second = container(), container()
+    assert first.call(fill_the_folder) > 15
+    assert second.call(fill_the_folder) < 3
+    support.kill(first.process)
+    assert second.call(fill_the_folder) > 15
+
+
+def open_block():
+    make = lambda: (_memory.block_with(b"x"), b"")  # noqa: E731
+    support.keep(entry=registry.open_block("thing", "a", lib.ZL_DATA, make))
+    return _memory.pool.MemoryPool(support.kept["entry"].lease.pool)
+
+
+def open_and_keep():
+    open_block()
+
+
+def use_the_pool_for_good():
+    address = open_block().address
+    for number in itertools.count():
+        leases = [native.try_allocate(address, size, lib.ZL_DATA, True) for size in (64, 5000, 70_000)]
+        for lease in leases:
+            memoryview(lease)[:] = bytes([number % 251]) * lease.nbytes
+        if any(bytes(lease) != bytes([number % 251]) * lease.nbytes for lease in leases):
+            os._exit(1)
+
+
+def check_the_pool():
+    (pool := open_block()).sweep()
+    return bool(lib.zl_check(pool.c)), pool.figures().live_bytes, pool.figures().counters[lib.ZL_LEASES_RECOVERED]
+
+
+def test_a_storm_of_kills_leaves_a_pool_that_containers_share_sound(container):
+    def start():
+        (peer := container()).call(open_and_keep)
+        peer._connection.send((use_the_pool_for_good, (), {}))
+        return peer.process
+
+    delays, running = random.Random(0), [start(), start()]
+    (keeper := container()).call(open_and_keep)
+    for _ in range(min(int(os.environ.get("ZEROLINK_TEST_KILLS", 15)), 250)):
+        time.sleep(delays.uniform(0, 0.01))
+        support.kill(running.pop(0))
+        running.append(start())
+    support.kill(*running)
+    broken, live_bytes, recovered = keeper.call(check_the_pool)
+    assert (broken, live_bytes) == (False, 1) and recovered > 0
+
+
+def put_in_locker():
+    os.write(fd := memfd.create("slab"), b"kept")
+    slabs.locker(open_block()).put("key", fd)
+
+
+def take_from_locker():
+    return os.pread(slabs.locker(open_block()).get("key"), 9, 0)
+
+
+def test_the_locker_serves_other_containers_and_is_refilled_when_its_own_is_killed(container):
+    first, second, third = container(), container(), container()
+    first.call(put_in_locker)
+    assert second.call(take_from_locker) == b"kept"
+    support.kill(first.process)
+    assert third.call(take_from_locker) == b"kept"
+    support.kill(second.process, third.process)
+
+
+FAMILY = """
+    import glob, os, sys, torch, zerolink_mp as mp
+
+    if __name__ == "__main__":
+        tensor = torch.zeros(3)
+        child = mp.get_context("spawn").Process(target=torch.Tensor.fill_, args=(tensor, 5))
+        child.start()
+        child.join()
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        mp.publish("name", tensor)
+        print(mp.attach("name").tolist(), len(glob.glob(os.environ["ZEROLINK_DIR"] + "/*/pool-*")))
+"""
+
+
+def test_a_pools_file_outlasts_the_children_and_nothing_outlasts_the_program(shared):
+    assert support.run_script(FAMILY, env={"ZEROLINK_DIR": str(shared)}) == "[5.0, 5.0, 5.0] 1"
+    assert list(shared.iterdir()) == []
+
+
+def test_a_folder_that_is_missing_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("ZEROLINK_DIR", str(tmp_path / "missing"))
+    with pytest.raises(OSError, match=r"cannot keep its files in .*missing.*Set ZEROLINK_DIR"):
+        _memory.start_new_family()
+    assert not Path(tmp_path / "missing").exists()
