@@ -55,13 +55,14 @@ static bool become_present(zl_pool_t *pool) {
     return true;
 }
 
-/* Members count too, because one may have closed its descriptors. */
+static bool is_unlocked(int fd, off_t first, off_t end) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = first, .l_len = end - first};
+    return first == end || (!fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK);
+}
+
+/* Every other process's byte counts, because a relative may have closed its descriptors. */
 static bool is_last(const zl_pool_t *pool, int fd) {
-    struct flock lock = {.l_type = F_WRLCK, .l_start = ZL_PRESENT_BYTE, .l_len = 1};
-    if (fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK) return false;
-    for (uint32_t member = 1; member < ZL_PEEK(pool->header->members_end); member++)
-        if (member != pool->member && !zl_is_dead(fd, member)) return false;
-    return true;
+    return is_unlocked(fd, 0, pool->member) && is_unlocked(fd, pool->member + 1, ZL_PRESENT_BYTE + 1);
 }
 
 void zl_remove_path_if_last(zl_pool_t *pool) {

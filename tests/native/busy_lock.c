@@ -205,7 +205,7 @@ static void containers(void) {
     for (seat = 0; seat < COUNT(running); seat++) running[seat] = start_container(lock_for_good);
     for (uint64_t round = 0; round < kills; round++) {
         seat = (unsigned)random_below(&state, COUNT(running));
-        for (uint64_t before = tally->rounds[seat], naps = 0; tally->rounds[seat] < before + 4 && naps < 100; naps++)
+        for (uint64_t before = tally->rounds[seat], naps = 0; tally->rounds[seat] < before + 4 && naps < 20; naps++)
             usleep(50);
         EXPECT(!kill(running[seat], SIGKILL) && was_killed(running[seat]));
         running[seat] = start_container(lock_for_good);
