@@ -34,6 +34,13 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
+/* This runs after Python's own exit handlers, and so after a program has waited for its children. */
+__attribute__((destructor)) static void leave_at_exit(void) {
+    zl_process_lock();
+    for_each_pool(zl_remove_path_if_last);
+    zl_process_unlock();
+}
+
 static zl_pool_t *find(uint64_t id) {
     for (unsigned index = 0; index < pools_end; index++) {
         if (pools[index] && zl_id(pools[index]) == id) {

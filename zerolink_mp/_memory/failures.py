@@ -40,8 +40,9 @@ def error_for(status: int, pool_address: int, error_number: int = 0) -> Exceptio
             return ValueError("task_done() called too many times")
         case "ZL_NO_MEMBERS":
             return PoolExhaustedError(
-                f"cannot join the pool: it has {lib.ZL_MAX_MEMBERS - 1} member processes, which is the most. "
-                "Run fewer at a time, or start some as separate programs, which get pools of their own."
+                f"cannot join the pool: it has {lib.ZL_MAX_MEMBERS - 1} member processes, or serves 256 containers, "
+                "which is the most. Run fewer at a time, or start some as separate programs, which get pools of their "
+                "own."
             )
         case "ZL_NO_POOLS":
             return PoolExhaustedError(

@@ -69,6 +69,8 @@ def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
 def describe(holder: Holder) -> str:
     import psutil
 
+    if holder.pid < 0:
+        return f"pid {-holder.pid} of another container holds {format_size(holder.held_bytes)}"
     name = ""
     with contextlib.suppress(psutil.Error):
         name = f" ({psutil.Process(holder.pid).name()!a})"
