@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+enum { OFTEN_NS = 1000 * 1000 * 1000 };
+
 zl_private_map_t *zl_map_private(int fd, uint64_t start, uint64_t end) {
     zl_private_map_t *map = malloc(sizeof *map);
     if (!map) return NULL;
@@ -20,8 +22,15 @@ zl_private_map_t *zl_map_private(int fd, uint64_t start, uint64_t end) {
     return map;
 }
 
+/* A reader leaves a pool with its last tensor from there, or it would keep the memory of a publisher that has ended. But
+ * joining takes many times as long as attaching, so one that attaches often stays while the publisher lives. */
 void zl_unmap_private(zl_private_map_t *map) {
+    static _Atomic uint64_t last_ns;
     munmap((void *)map->address, map->size_bytes);
     free(map);
-    zl_close_idle_pools(); /* or a reader would keep the pool of a publisher that has ended */
+    uint64_t now_ns = zl_now_ns();
+    if (now_ns - atomic_exchange(&last_ns, now_ns) < OFTEN_NS)
+        zl_close_stale_pools(true);
+    else
+        zl_close_idle_pools();
 }
