@@ -112,6 +112,16 @@ ROWS = (
         (Figure("Allocate and free a shared 4 KiB tensor"),),
         {"size_bytes": 4 * KIB},
     ),
+    Row(
+        "attach",
+        "extra_workloads.names:attach",
+        (
+            Figure("Attach another program's 4 KiB tensor", "alone"),
+            Figure("The same, beside 10,000 names and descriptors", "crowded"),
+        ),
+        {"size_bytes": 4 * KIB, "others": 10_000},
+        _ONLY_OURS,
+    ),
     Row("import", "extra_workloads.overheads:import_time", (Figure("Import, after torch's"),), contestants=_ONLY_OURS),
     Row(
         "idle",
