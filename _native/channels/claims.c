@@ -5,9 +5,8 @@
 enum { LONGEST_REST_NS = 1000 * 1000 };
 
 static uint32_t claims_of(const zl_port_t *port) { return port->pool->blocks[port->queue].state; }
-static uint32_t own_mark(const zl_pool_t *pool) { return (uint32_t)pool->pid * ZL_MAX_MEMBERS + pool->member; }
-static uint32_t mark_of(const zl_pool_t *pool, uint32_t ticket) {
-    return pool->blocks[pool->tickets[ticket].block].state;
+static const zl_block_t *claimed(const zl_pool_t *pool, uint32_t ticket) {
+    return &pool->blocks[pool->tickets[ticket].block];
 }
 
 static zl_status_t start_claim(zl_port_t *port, uint32_t message) {
@@ -21,7 +20,8 @@ static zl_status_t start_claim(zl_port_t *port, uint32_t message) {
     uint32_t ticket = zl_new_ticket(pool, message, claims_of(port), false);
     if (!ticket) return zl_no_record(pool, ZL_NO_TICKETS);
     pool->tickets[ticket].claimed_ns = zl_now_ns();
-    ZL_SET(pool, pool->blocks[message].state, own_mark(pool));
+    ZL_SET(pool, pool->blocks[message].state, (uint32_t)pool->pid);
+    ZL_SET(pool, pool->blocks[message].claimant, zl_identity(pool));
     return ZL_OK;
 }
 
@@ -50,7 +50,7 @@ zl_status_t zl_queue_finish(zl_port_t *port, uint32_t message, bool goes_back) {
     if (status) return status;
     uint32_t ticket = pool->blocks[claims_of(port)].first;
     while (ticket && pool->tickets[ticket].block != message) ticket = pool->tickets[ticket].next;
-    if (!ticket || mark_of(pool, ticket) != own_mark(pool))
+    if (!ticket || claimed(pool, ticket)->claimant != zl_identity(pool))
         status = ZL_EXPIRED;
     else if (goes_back)
         give_back(port, ticket);
@@ -61,12 +61,12 @@ zl_status_t zl_queue_finish(zl_port_t *port, uint32_t message, bool goes_back) {
 }
 
 /* A sweep ends a dead member's holds before its record can serve another process. That one could have a hold on the
- * same message only by a fork, and then has another pid. */
+ * same message only by a fork, and then has another identity. */
 static bool is_abandoned(const zl_pool_t *pool, uint32_t ticket, int fd) {
-    uint32_t message = pool->tickets[ticket].block, mark = mark_of(pool, ticket), member = mark % ZL_MAX_MEMBERS;
+    uint64_t claimant = claimed(pool, ticket)->claimant;
+    uint32_t message = pool->tickets[ticket].block, member = claimant % ZL_MAX_MEMBERS;
     return !(zl_holds(pool, member, message / 64)->held & zl_bit(message)) ||
-           (uint32_t)pool->members[member].pid != mark / ZL_MAX_MEMBERS ||
-           (member != pool->member && fd >= 0 && zl_is_dead(fd, member));
+           pool->members[member].identity != claimant || (member != pool->member && fd >= 0 && zl_is_dead(fd, member));
 }
 
 /* The reads without the lock only decide whether to look now or at the next call. */
@@ -94,11 +94,10 @@ zl_status_t zl_queue_seize(zl_port_t *port, int pid, uint64_t least_age_ns, zl_s
     zl_status_t status = zl_lock_as_member(pool);
     if (status) return status;
     uint32_t ticket = pool->blocks[claims_of(port)].first;
-    while (ticket && pid && mark_of(pool, ticket) / ZL_MAX_MEMBERS != (uint32_t)pid)
-        ticket = pool->tickets[ticket].next;
+    while (ticket && pid && claimed(pool, ticket)->state != (uint32_t)pid) ticket = pool->tickets[ticket].next;
     *seized = (zl_seized_t){0};
     if (ticket)
-        *seized = (zl_seized_t){pool->tickets[ticket].block, (int)(mark_of(pool, ticket) / ZL_MAX_MEMBERS),
+        *seized = (zl_seized_t){pool->tickets[ticket].block, (int)claimed(pool, ticket)->state,
                                 zl_now_ns() - pool->tickets[ticket].claimed_ns};
     if (!ticket || seized->age_ns < least_age_ns)
         status = ZL_AGAIN;

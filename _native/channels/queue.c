@@ -2,12 +2,9 @@
  * whole or not at all. Waiters hold no lock. */
 #include "channels/channels.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <stdio.h>
-#include <sys/ioctl.h>
 #include <sys/syscall.h>
 
 enum {
@@ -23,47 +20,37 @@ enum {
 
 static zl_queue_t *queue_of(const zl_port_t *port) {
     ZL_ASSERT_LEASED(port->pool, port->queue);
-    return (zl_queue_t *)zl_address(port->pool, port->queue);
+    return zl_queue_at(port->pool, port->queue);
 }
 
 void zl_queue_init(zl_pool_t *pool, uint32_t queue, uint64_t capacity) {
-    *(zl_queue_t *)zl_address(pool, queue) = (zl_queue_t){.capacity = capacity};
+    *zl_queue_at(pool, queue) = (zl_queue_t){.capacity = capacity};
 }
+
+/* Starts the next epoch, and takes one sleeper off the count, or all. Returns the word as it was. */
+static uint64_t advance(_Atomic uint64_t *word, bool all, uint64_t *next) {
+    uint64_t seen = *word;
+    do *next = (seen < ZL_SLEEPER || all ? 0 : seen / ZL_SLEEPER - 1) * ZL_SLEEPER + (uint32_t)(seen + 1);
+    while (!atomic_compare_exchange_weak(word, &seen, *next));
+    ZL_STEP("before wake");
+    return seen;
+}
+
+bool zl_event_advance(_Atomic uint64_t *word) { return advance(word, false, &(uint64_t){0}) >= ZL_SLEEPER; }
+void zl_event_wake(_Atomic uint64_t *word) { syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0); }
 
 /* Starts the event's next epoch, and wakes one sleeper, or for ZL_FINISHED all of them. */
 static void announce(zl_queue_t *queue, zl_event_t event) {
     _Atomic uint64_t *word = &queue->events[event];
     bool all = event == ZL_FINISHED;
-    uint64_t seen = *word, next;
-    do next = (seen < ZL_SLEEPER || all ? 0 : seen / ZL_SLEEPER - 1) * ZL_SLEEPER + (uint32_t)(seen + 1);
-    while (!atomic_compare_exchange_weak(word, &seen, next));
-    ZL_STEP("before wake");
+    uint64_t next, seen = advance(word, all, &next);
     /* If that woke nobody, the sleepers that are still counted have been killed or have timed out, so forget them. */
     if (seen >= ZL_SLEEPER && syscall(SYS_futex, word, FUTEX_WAKE, all ? INT_MAX : 1, NULL, NULL, 0) == 0)
         atomic_compare_exchange_strong(word, &next, (uint32_t)next);
 }
 
-/* A process with no write end still has to ring when it puts a message back, so it opens one for the moment. */
-static bool ring(const zl_port_t *port) {
-    if (port->ringer >= 0) return write(port->ringer, "", 1) == 1;
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", port->bell);
-    int ringer = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
-    if (ringer < 0) return false;
-    bool rung = write(ringer, "", 1) == 1;
-    close(ringer);
-    return rung;
-}
-
-/* Leaves a byte in the pipe exactly if there are messages, and returns whether it changed that. Call under the lock and
- * after the commit. A death just before this leaves it wrong until the next put or get. */
-static bool set_bell(const zl_port_t *port, const zl_queue_t *queue) {
-    int bytes;
-    if (!queue->watched) return false;
-    if (!queue->length) return read(port->bell, &bytes, 1) == 1;
-    return !ioctl(port->bell, FIONREAD, &bytes) && !bytes && ring(port);
-}
-
+/* The bell rings when `length` has changed, so that a reader whom it wakes waits for the lock and does not give up. A
+ * message that is only being put back has no other place to go, so it stays even if the bell fails. */
 static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = queue_of(port);
@@ -71,29 +58,28 @@ static zl_status_t enqueue(zl_port_t *port, uint32_t message, bool again) {
     if (!zl_new_ticket(pool, message, port->queue, again)) return zl_no_record(pool, ZL_NO_TICKETS);
     atomic_thread_fence(memory_order_release); /* for GLANCE */
     ZL_ADD(pool, queue->length, 1);
+    if (queue->watched && queue->length == 1 && !zl_bell_ring(port) && !again) return zl_rollback(pool), ZL_SYSTEM;
     if (!again) ZL_ADD(pool, queue->unfinished, 1);
     zl_commit(pool);
     if (ZL_OBSERVED) queue->puts += !again;
-    set_bell(port, queue);
+    if (queue->watched) zl_bell_settle(port);
     return ZL_OK;
 }
 
-static zl_status_t post(zl_port_t *port, uint32_t message, const zl_mail_t *mail) {
-    zl_pool_t *pool = port->pool;
-    for (size_t i = 0; i < mail->count; i++, zl_commit(pool))
-        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) return zl_no_record(pool, ZL_NO_TICKETS);
-    zl_status_t status = enqueue(port, message, false);
-    for (size_t i = 0; i < mail->count && !status; i++) zl_drop_lease(pool, mail->blocks[i]);
-    return status;
-}
+static zl_status_t append(zl_port_t *port, uint32_t message) { return enqueue(port, message, false); }
 
-static zl_status_t post_short(zl_port_t *port, const zl_mail_t *mail) {
-    uint32_t message;
-    zl_status_t status = zl_alloc_locked(port->pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
+zl_status_t zl_queue_post(zl_port_t *port, const zl_mail_t *mail,
+                          zl_status_t (*enter)(zl_port_t *port, uint32_t message)) {
+    zl_pool_t *pool = port->pool;
+    uint32_t message = mail->message;
+    zl_status_t status = message ? ZL_OK : zl_alloc_locked(pool, mail->short_bytes, ZL_MESSAGE, &message, NULL);
     if (status) return status;
-    memcpy(zl_address(port->pool, message), mail->bytes, mail->short_bytes);
-    status = post(port, message, mail);
-    zl_drop_lease(port->pool, message);
+    if (!mail->message) memcpy(zl_address(pool, message), mail->bytes, mail->short_bytes);
+    for (size_t i = 0; i < mail->count && !status; i++, zl_commit(pool))
+        if (!zl_new_ticket(pool, mail->blocks[i], message, false)) status = zl_no_record(pool, ZL_NO_TICKETS);
+    if (!status) status = enter(port, message);
+    for (size_t i = 0; i < mail->count && !status; i++) zl_drop_lease(pool, mail->blocks[i]);
+    if (!status || !mail->message) zl_drop_lease(pool, message);
     return status;
 }
 
@@ -101,12 +87,7 @@ zl_status_t zl_queue_put(zl_port_t *port, const zl_mail_t *mail) {
     zl_queue_t *queue = queue_of(port);
     zl_status_t status = zl_lock_as_member(port->pool);
     if (status) return status;
-    if (queue->length >= queue->capacity)
-        status = ZL_AGAIN;
-    else if (!mail->message)
-        status = post_short(port, mail);
-    else if (!(status = post(port, mail->message, mail)))
-        zl_drop_lease(port->pool, mail->message);
+    status = queue->length >= queue->capacity ? ZL_AGAIN : zl_queue_post(port, mail, append);
     zl_unlock(port->pool);
     if (!status) announce(queue, ZL_READABLE);
     return status;
@@ -171,7 +152,7 @@ zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(
     zl_queue_t *queue = queue_of(port);
     prefetch_trail(port);
     if (!ZL_PEEK(queue->length) && !zl_queue_length(port)) {
-        if (ZL_PEEK(queue->watched)) zl_queue_watch(port); /* puts a wrong bell right, without waiting */
+        if (ZL_PEEK(queue->watched)) zl_bell_mend(port);
         return ZL_AGAIN;
     }
     zl_status_t status = zl_lock_as_member(pool);
@@ -192,13 +173,14 @@ zl_status_t zl_queue_take(zl_port_t *port, zl_mail_t *mail, zl_status_t (*note)(
         mail->message = pool->tickets[ticket].block;
         atomic_thread_fence(memory_order_release);
         ZL_SUB(pool, queue->length, 1);
+        if (queue->watched & ZL_ROOM_WATCHED && queue->length + 1 == queue->capacity) zl_bell_ring(port);
         zl_add_lease(pool, mail->message, ticket);
     }
-    set_bell(port, queue);
+    if (queue->watched) zl_bell_settle(port);
     if (ticket) lease_contents(pool, mail);
-    bool bounded = queue->capacity != UINT64_MAX;
+    bool bounded = queue->capacity != UINT64_MAX && !queue->drops;
     zl_unlock(pool);
-    if (ticket && bounded) announce(queue, ZL_WRITABLE);
+    if (ticket && bounded) announce(queue->topic ? zl_queue_at(pool, queue->topic) : queue, ZL_WRITABLE);
     return ticket ? ZL_OK : ZL_AGAIN;
 }
 
@@ -210,11 +192,12 @@ zl_status_t zl_queue_clear(zl_port_t *port) {
     if (!zl_queue_length(port)) return ZL_OK;
     zl_status_t status = zl_lock(pool);
     if (status) return status;
+    if (queue->watched & ZL_ROOM_WATCHED) zl_bell_ring(port);
     for (; queue->length; zl_commit(pool)) {
         ZL_SUB(pool, queue->length, 1);
         zl_end_ticket(pool, pool->blocks[port->queue].first);
     }
-    set_bell(port, queue);
+    if (queue->watched) zl_bell_settle(port);
     zl_unlock_and_trim(pool);
     announce(queue, ZL_WRITABLE);
     return ZL_OK;
@@ -248,17 +231,6 @@ uint64_t zl_queue_length(zl_port_t *port) { return GLANCE(port, length); }
 uint64_t zl_queue_unfinished(zl_port_t *port) { return GLANCE(port, unfinished); }
 uint32_t zl_queue_finishes(zl_port_t *port) { return (uint32_t)GLANCE(port, finishes); }
 bool zl_queue_is_full(zl_port_t *port) { return zl_queue_length(port) >= queue_of(port)->capacity; }
-
-/* The bell costs a system call for each message, so it is kept only for a queue that somebody selects on. */
-zl_status_t zl_queue_watch(zl_port_t *port) {
-    zl_queue_t *queue = queue_of(port);
-    zl_status_t status = ZL_OK;
-    if (ZL_PEEK(queue->watched) ? !zl_try_lock(port->pool) : (status = zl_lock(port->pool)) != ZL_OK) return status;
-    queue->watched = 1; /* not journalled: another process may already have seen it, and rely on it */
-    set_bell(port, queue);
-    zl_unlock(port->pool);
-    return ZL_OK;
-}
 
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event) { return (uint32_t)queue_of(port)->events[event]; }
 

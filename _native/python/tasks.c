@@ -99,12 +99,13 @@ static PyObject *discard_unread(PyObject *Py_UNUSED(module), PyObject *channel) 
 static PyObject *copy_out(PyObject *Py_UNUSED(module), PyObject *args) {
     zl_lease_t *block;
     Py_ssize_t start, size;
-    if (!PyArg_ParseTuple(args, "O!nn", zl_lease_type, &block, &start, &size)) return NULL;
+    int as_bytes = false;
+    if (!PyArg_ParseTuple(args, "O!nn|p", zl_lease_type, &block, &start, &size, &as_bytes)) return NULL;
     if (start < 0 || size < 0 || (uint64_t)start + (uint64_t)size > block->size_bytes)
         return PyErr_Format(PyExc_ValueError, "the range is outside the block");
-    PyObject *copy = PyByteArray_FromStringAndSize(NULL, size);
+    PyObject *copy = (as_bytes ? PyBytes_FromStringAndSize : PyByteArray_FromStringAndSize)(NULL, size);
     if (!copy) return NULL;
-    char *to = PyByteArray_AsString(copy);
+    char *to = (as_bytes ? PyBytes_AsString : PyByteArray_AsString)(copy);
     uintptr_t first = zl_round_up((uintptr_t)to, ZL_HUGE_PAGE_BYTES);
     uintptr_t end = ((uintptr_t)to + (size_t)size) / ZL_HUGE_PAGE_BYTES * ZL_HUGE_PAGE_BYTES;
     Py_BEGIN_ALLOW_THREADS

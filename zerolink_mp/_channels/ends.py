@@ -21,8 +21,7 @@ class Reader:
         """A descriptor that is readable while the queue has messages, and once it has no writer."""
         if self.closed:
             raise OSError("handle is closed")
-        self._channel.watch()
-        return self._channel.bell
+        return self._channel.watch(False)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         return self._channel.poll(timeout)
@@ -46,12 +45,12 @@ class Writer:
 
     @property
     def closed(self) -> bool:
-        return self._channel.ringer < 0
+        return self._channel.writer_closed
 
     def fileno(self) -> int:
         if self.closed:
             raise OSError("handle is closed")
-        return self._channel.ringer
+        return self._channel.ringer if self._channel.bell >= 0 else self._channel.watch(True)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         raise OSError("connection is write-only")
@@ -60,7 +59,7 @@ class Writer:
         raise OSError("connection is write-only")
 
     def close(self) -> None:
-        if not self.closed:
+        if not self.closed and self._channel.bell >= 0:
             # Without a write end this process needs /proc to ring the bell. So have the writers keep it right.
-            self._channel.watch()
+            self._channel.watch(False)
             self._channel.close_writer()

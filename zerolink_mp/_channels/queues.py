@@ -8,17 +8,20 @@ import os
 import pickle
 import queue
 import select
+import sys
 import time
 from multiprocessing import connection, context, reduction, util
 from types import GenericAlias
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from .._base import handlers
 from .._base.extension import lib, native
 from .._codec import Block, Message, encode_in_parts, routes
 from .._memory.pool import MemoryPool
+from . import bells
 from .claims import Claim
 from .ends import Reader, Writer
+from .reading import Reading
 
 _NOT_ASKED: Any = object()
 _UNBOUNDED = 2**31 - 1  # what the standard queue reports
@@ -27,21 +30,22 @@ _UNBOUNDED = 2**31 - 1  # what the standard queue reports
 class _Remains:
     """What is left of a closed queue that no other process has."""
 
-    ringer = -1
-    reader_closed = True
+    reader_closed = writer_closed = True
 
     def __init__(self, unread: int) -> None:
         self.length = lambda: unread
 
-    def __getitem__(self, timeout: float | None) -> Any:
+    def __getitem__(self, key: object) -> Any:
         raise OSError("handle is closed")
 
     def __getattr__(self, name: str) -> Any:
         raise OSError("handle is closed")
 
 
-def _send(channel: native.Channel, obj: Any, timeout: float | None, route: routes.Route | None) -> None:
-    message = Message(channel.lease.pool)
+def send(
+    channel: native.Channel, obj: Any, timeout: float | None, route: routes.Route | None, many_readers: bool = False
+) -> None:
+    message = Message(channel.lease.pool, many_readers)
     message.substitute = None if route is None else route.substitute_in(obj)
     try:
         channel.put_pickle(encode_in_parts(obj, message), message.leases, timeout)
@@ -53,7 +57,7 @@ def _send(channel: native.Channel, obj: Any, timeout: float | None, route: route
         message.leases.clear()  # a traceback would keep them
 
 
-class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     """The standard queue's interface. It has no feeder thread: when ``put()`` returns, the item is in the queue."""
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
@@ -65,15 +69,37 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         lease = native.new_queue(self._maxsize if maxsize > 0 else None)
         self._open(lease, *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
 
-    def _open(self, lease: native.Lease, bell: int, ringer: int = -1) -> None:
-        self._channel = native.Channel(lease, bell, ringer)
-        self._reader, self._writer = Reader(self._channel), Writer(self._channel)
-        self._after_fork()
-        util.register_after_fork(self, Queue._after_fork)
+    @classmethod
+    def _over(cls, lease: native.Lease) -> Self:
+        """The queue in this block, for any process. It has no pipe, so it takes no descriptor and never ends."""
+        self = cls.__new__(cls)
+        self._open(lease)
+        self._maxsize = min(self._channel.capacity, _UNBOUNDED)
+        return self
+
+    def _open(self, lease: native.Lease, bell: int = -1, ringer: int = -1) -> None:
+        """A queue that `_is_unused` can be opened again, on another block."""
+        is_new, self._channel = "_channel" not in vars(self), native.Channel(lease, bell, ringer)
+        if is_new:
+            self._reader, self._writer = Reader(self._channel), Writer(self._channel)
+            self._after_fork()
+            util.register_after_fork(self, Queue._after_fork)
+        else:
+            self._reader._channel = self._writer._channel = self._channel
+            self._writer._keeper = self._channel.writer_keeper()
+        self._idle_references = sys.getrefcount(self._channel)
+
+    def _is_unused(self) -> bool:
+        """Whether this process has no call on the queue under way, no claim on an item, and has never selected."""
+        return sys.getrefcount(self._channel) == self._idle_references and not self._channel.is_watched
+
+    def _note_sent(self) -> None:
+        """Call this before the queue goes to a process that lacks its pipe. From then on it has no end of file."""
+        self._channel.note_sent()
 
     def _after_fork(self) -> None:
         # The standard queue's feeder would still be writing that backlog, so a new child would get the write end.
-        if self._closed_with_backlog and isinstance(self._channel, native.Channel):
+        if self._closed_with_backlog and isinstance(self._channel, native.Channel) and self._channel.bell >= 0:
             self._channel.ringer = os.open(f"/proc/self/fd/{self._channel.bell}", os.O_WRONLY | os.O_NONBLOCK)
         self._closed = self._closed_with_backlog = self._join_cancelled = False
         self._route: routes.Route | None = _NOT_ASKED  # a process knows it by the time of its first put()
@@ -111,18 +137,23 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
             timeout = None if timeout is None else timeout - (time.monotonic() - start)
         try:
             if timeout is None:
-                _send(self._channel, obj, None, self._route)
+                send(self._channel, obj, None, self._route)
             else:  # pickling may have to wait for the pool's lock
-                native.within(timeout, queue.Full, lambda: _send(self._channel, obj, timeout, self._route))
+                native.within(timeout, queue.Full, lambda: send(self._channel, obj, timeout, self._route))
         except Exception as error:
             if self._route is None or handlers.raised(error):
                 raise
-            _send(self._channel, self._route.report_of_failure(obj), timeout, None)
+            send(self._channel, self._route.report_of_failure(obj), timeout, None)
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+    async def put_async(self, obj: Any) -> None:
+        """As ``put()``, for asyncio. If it is cancelled, it has sent nothing. Do not change `obj` until it returns."""
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        return self._channel[timeout if block else 0]
+        from . import loops
+
+        if self._route is _NOT_ASKED:
+            self._route = routes.find(self)
+        await loops.put(self._channel, obj)
 
     def claim(self, block: bool = True, timeout: float | None = None) -> Claim:
         """As ``get()``, for ``with queue.claim() as item:``.
@@ -183,4 +214,4 @@ class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignor
 
 def install() -> None:
     native.bind(loads=pickle.loads, empty_error=queue.Empty, full_error=queue.Full)
-    native.Channel.bind(handlers.caused, connection.wait, vars(select))
+    native.Channel.bind(handlers.caused, connection.wait, vars(select), bells.open_fifo)

@@ -31,7 +31,7 @@ class _Closed:
     """Takes the channel's place in an end that is closed. With the second end, the descriptors and the messages go."""
 
     ringer = -1
-    reader_closed = True
+    reader_closed = writer_closed = True
 
     def __getitem__(self, timeout: float | None) -> Any:
         raise OSError("handle is closed")

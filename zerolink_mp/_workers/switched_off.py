@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing.pool
 import multiprocessing.queues
+import operator
+import queue
 from multiprocessing import context
 from typing import Any, NoReturn
 
@@ -18,6 +21,24 @@ def refuse(what: str) -> NoReturn:
 class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def claim(self, block: bool = True, timeout: float | None = None) -> NoReturn:
         refuse("claim()")
+
+    def fileno(self) -> int:
+        return self._reader.fileno()  # type: ignore[attr-defined, no-any-return]
+
+    def get_many(self, max_items: int, timeout: float | None = None) -> list[Any]:
+        if (most := operator.index(max_items)) < 1:
+            raise ValueError(f"max_items must be at least 1, not {most}")
+        items = [self.get(timeout=timeout)]
+        with contextlib.suppress(queue.Empty, EOFError):
+            while len(items) < most:
+                items.append(self.get_nowait())
+        return items
+
+    async def get_async(self) -> NoReturn:
+        refuse("get_async()")
+
+    async def put_async(self, obj: object) -> NoReturn:
+        refuse("put_async()")
 
 
 class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignore[type-arg]
