@@ -28,7 +28,7 @@ from support import (
 
 import zerolink_mp as mp
 from zerolink_mp._memory import machine
-from zerolink_mp._workers import crew, messages, supervisor
+from zerolink_mp._workers import endings, messages, supervisor
 
 
 def hold_for_ever(_):
@@ -374,7 +374,7 @@ def test_terminate_waits_for_the_workers_after_ctrl_c_in_join(fork):
 
 
 def test_a_pool_ends_in_a_program_that_ignores_sigchld(fork, monkeypatch):
-    monkeypatch.setattr(crew, "_EXIT_SECONDS", 1000)
+    monkeypatch.setattr(endings, "_EXIT_SECONDS", 1000)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with fork.Pool(1, maxtasksperchild=1) as pool:
         assert pool.map_async(abs, [-1, -2]).get(PATIENCE_S) == [1, 2]

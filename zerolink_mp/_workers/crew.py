@@ -12,26 +12,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from .._base.extension import native
 from .._base.log import logger
 from .._channels.queues import Queue
-from .._memory import machine
-from . import lifeline, messages, worker
+from . import endings, lifeline, messages, worker
+from .endings import Death
 
 _TRIES_PER_WORKER = 3
 _REST_SECONDS = 0.25  # between failed starts, in a pool that has had no task
 _EXIT_SECONDS = 1
-_REAPED_SECONDS = 0.02  # for another thread that has collected an exit code to store it
 _LONGEST_SLEEP_SECONDS = 86400  # poll() refuses much more
-
-
-class Death(NamedTuple):
-    pid: int | None
-    exitcode: int | None
-    account: str
-    """Such as "worker process 12 exited with code 1"."""
 
 
 class Listener(Protocol):
@@ -69,7 +61,7 @@ class Crew:
         self._wanted = self._failed_starts = self._failed_takes = 0
         self._rest_until = self._signal_at = 0.0
         self._last_failure = Death(None, None, ""), ""
-        self._oom_kills = machine.oom_kills()
+        self._endings = endings.Endings()
         self._hiring = threading.RLock()
         self._is_stopping = False
         self._stop_signal: int | None = None
@@ -217,15 +209,14 @@ class Crew:
 
     def _bury(self, hand: _Hand, listener: Listener) -> None:
         process = hand.process
-        if not _has_exited(process):  # a task has closed all descriptors, or has run another program
-            process.kill()
-            _has_exited(process)
-        process.join(0)  # so that multiprocessing forgets it
+        endings.collect(process)
         lifeline.close(hand.end)
         self._hands.remove(hand)
         if not self._is_stopping:
             self.processes.remove(process)
-        death = Death(process.pid, process.exitcode, f"worker process {process.pid} {self._ending(process.exitcode)}")
+        death = Death(
+            process.pid, process.exitcode, f"worker process {process.pid} {self._endings.describe(process.exitcode)}"
+        )
         if hand.report == lifeline.READY:
             self._failed_starts = self._failed_takes = 0
         elif not self._is_stopping:
@@ -233,32 +224,3 @@ class Crew:
         assert process.pid is not None
         listener.on_death(death, native.seize(self.tasks._channel, process.pid, 0)[0])
         native.rouse(self.tasks._channel)  # it may have been woken for a task that it never took
-
-    def _ending(self, exitcode: int | None) -> str:
-        if exitcode is None:
-            return "ended"
-        if exitcode >= 0:
-            return f"exited with code {exitcode}"
-        name = {int(known): known.name for known in signal.Signals}.get(-exitcode, f"signal {-exitcode}")
-        if exitcode == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
-            self._oom_kills += 1
-            return (
-                f"was killed by {name} (the cgroup reports a kill by the OOM killer: use fewer workers or more memory)"
-            )
-        return f"was killed by {name}"
-
-
-def _has_exited(process: BaseProcess) -> bool:
-    """A process closes its descriptors a moment before its exit code can be had. join() could wait for good."""
-    deadline, pause = time.monotonic() + _EXIT_SECONDS, 0.0001
-    while process.exitcode is None and time.monotonic() < deadline:
-        time.sleep(pause)
-        pause *= 2
-        if pause > _REAPED_SECONDS and _is_reaped(process):
-            return True
-    return process.exitcode is not None
-
-
-def _is_reaped(process: BaseProcess) -> bool:
-    """No exit code ever comes in a program that ignores SIGCHLD, or that waits for all its children itself."""
-    return not os.path.exists(f"/proc/{process.pid}") and bool(connection.wait([process.sentinel], 0))

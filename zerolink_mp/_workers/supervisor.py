@@ -34,7 +34,8 @@ from .._base.extension import native
 from .._base.log import logger
 from .._channels import spill
 from . import messages
-from .crew import Crew, Death
+from .crew import Crew
+from .endings import Death
 from .task_files import TaskFiles
 from .threads import Thread
 
