@@ -31,21 +31,7 @@ class _Results:
         return native.allocate(0, lib.ZL_SCOPE)
 
     def substitute_in(self, item: Any) -> Callable[[Any], Any]:
-        """A small slice of a large private storage is sent as a copy of itself alone."""
-        separable: list[set[int]] = []  # found at the first such slice, since most batches have none
-
-        def substitute(tensor: torch.Tensor) -> torch.Tensor:
-            if type(tensor) is not torch.Tensor or not _is_small_slice(tensor):
-                return tensor
-            if not separable:
-                separable.append(_separable_slices(item))
-            if id(tensor) not in separable[0]:
-                return tensor
-            copy = creation.allocate(creation.template_like(tensor), tensor.device).copy_(tensor)
-            vars(copy).update(vars(tensor))
-            return copy
-
-        return substitute
+        return substitute_slices(item)
 
     def report_of_failure(self, item: Any) -> object:
         """An item is a batch's number and the batch. With no answer for that number, the loader would hang."""
@@ -65,6 +51,24 @@ def find_route(queue: object) -> _Results | None:
     if queue is None:
         return results if threading.current_thread() is getattr(results.queue, "_thread", None) else None
     return results if queue is results.queue else None
+
+
+def substitute_slices(item: Any) -> Callable[[Any], Any]:
+    """A small slice of a large private storage is sent as a copy of itself alone."""
+    separable: list[set[int]] = []  # found at the first such slice, since most batches have none
+
+    def substitute(tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) is not torch.Tensor or not _is_small_slice(tensor):
+            return tensor
+        if not separable:
+            separable.append(_separable_slices(item))
+        if id(tensor) not in separable[0]:
+            return tensor
+        copy = creation.allocate(creation.template_like(tensor), tensor.device).copy_(tensor)
+        vars(copy).update(vars(tensor))
+        return copy
+
+    return substitute
 
 
 def _is_small_slice(tensor: torch.Tensor) -> bool:

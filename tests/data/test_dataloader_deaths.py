@@ -1,0 +1,307 @@
+"""An epoch in which workers die, or Ctrl-C is caught, is bit for bit the one that torch gives undisturbed."""
+
+import contextlib
+import ctypes
+import faulthandler
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+import zlib
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import PATIENCE_S, die, finish, is_running, kill, receive, start, stay, wait_until
+from torch.utils.data import Subset
+
+import zerolink_mp as mp
+
+from .loader_support import QUIET, Counting, Noisy, Poisoned, assert_same_as_torch, epochs, kill_worker, plain, restarts
+
+pytestmark = QUIET
+TORCHS = torch.utils.data.DataLoader
+KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "16"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"persistent_workers": True},
+        {"persistent_workers": True, "stop_after": 6, "count": 3},
+        {"batch_size": None, "num_workers": 1},
+    ],
+    ids=["fresh", "persistent", "persistent and left early", "unbatched"],
+)
+def test_killed_workers_are_replaced(options):
+    assert_same_as_torch(Noisy, (1, 6, 12, 15), shuffle=True, **options)
+
+
+def draw(worker_id):
+    torch.rand(worker_id + 1)
+    Noisy.initialised = True
+
+
+class NeedsInit(Noisy):
+    def __getitem__(self, i):
+        return super().__getitem__(i) * self.initialised
+
+
+def test_under_each_start_method_a_successor_runs_the_worker_init_fn(ctx):
+    assert_same_as_torch(NeedsInit, (2,), count=1, num_workers=1, worker_init_fn=draw, multiprocessing_context=ctx)
+
+
+def test_out_of_order_gives_the_same_batches():
+    expected = epochs(TORCHS, range(96), shuffle=True)
+    found = epochs(mp.DataLoader, range(96), (1, 6, 26), shuffle=True, in_order=False)
+    assert (sorted(found[:24]), sorted(found[24:48])) == (sorted(expected[:24]), sorted(expected[24:48]))
+    assert restarts() == 3
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """Torch's own pin thread runs, over an accelerator that only notes which thread pins."""
+    threads = set()
+    answers = {"is_available": True, "current_accelerator": torch.device("cpu"), "current_device_index": 0}
+    for name, answer in (answers | {"set_device_index": None}).items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x, *_: threads.add(threading.get_ident()) or x.clone())
+    yield
+    assert threads
+    assert threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "stop_after": 8}], ids=["fresh", "persistent"])
+def test_with_a_pin_thread(pinning, options):
+    assert_same_as_torch(Noisy, (1, 6, 8, 14), pin_memory=True, shuffle=True, **options)
+
+
+class Scaled(Noisy):
+    scale, shift = 1, 0
+
+    def __getitem__(self, i):
+        return super().__getitem__(i) * self.scale + self.shift
+
+
+def test_a_successor_does_not_see_what_was_assigned_since_the_workers_began(quick_ctx):
+    def run(kind, kills):
+        inner = Scaled()
+        inner.scale = 2
+        options = {"persistent_workers": True, "multiprocessing_context": quick_ctx, "num_workers": 1}
+        assign = lambda epoch: epoch and vars(inner).update(scale=3, shift=1)  # noqa: E731
+        return epochs(kind, Subset(inner, range(24)), kills, each_epoch=assign, **options)
+
+    assert run(mp.DataLoader, (7,)) == run(TORCHS, ())
+    assert restarts() == 1
+
+
+def crash():
+    faulthandler.disable()
+    ctypes.string_at(0)
+
+
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [(crash, "killed by SIGSEGV"), (lambda: os._exit(3), "exited with code 3"), (sys.exit, "exited with code 0")],
+    ids=["crash", "_exit", "exit"],
+)
+def test_a_batch_may_kill_its_worker_as_often_as_retries_says(act, words):
+    with pytest.warns(RuntimeWarning, match=f"DataLoader worker 1 .* {words}"):
+        assert epochs(mp.DataLoader, Poisoned(13, 2, act)) == epochs(TORCHS, Noisy())
+    assert restarts() == 2
+
+
+def test_the_warning_names_sigterm():
+    batches = iter(mp.DataLoader(Noisy(), num_workers=1))
+    next(batches)
+    batches._workers[0].terminate()
+    with pytest.warns(RuntimeWarning, match="SIGTERM"):
+        assert len(list(batches)) == 47
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_batch_that_kills_more_often_raises_in_its_place(retries):
+    dataset = Poisoned(13)
+    batches = iter(mp.DataLoader(dataset, 4, num_workers=2, retries=retries))
+    assert len(list(itertools.islice(batches, 3))) == 3
+    with pytest.raises(mp.WorkerDiedError, match=r"SIGKILL.*indices \[12, 13, 14, 15\]") as caught:
+        next(batches)
+    assert (caught.value.exitcode, dataset.tries.value) == (-signal.SIGKILL, retries + 1)
+    assert len(list(batches)) == 8
+
+
+def test_workers_that_cannot_start_end_the_epoch_and_the_next_has_new_ones():
+    starts = mp.RawValue("i")
+
+    def die_three_times(_):
+        starts.value += 1
+        if starts.value <= 3:
+            die()
+
+    loader = mp.DataLoader(range(8), num_workers=1, worker_init_fn=die_three_times, persistent_workers=True)
+    batches = iter(loader)
+    for _ in range(2):
+        with pytest.raises(mp.WorkerDiedError, match="still starting"):
+            next(batches)
+    assert mp.active_children() == []
+    assert list(loader) == list(range(8))
+
+
+def test_a_warning_that_is_an_error_loses_nothing():
+    warnings.simplefilter("error", RuntimeWarning)
+    batches, found = iter(mp.DataLoader(range(8), num_workers=1)), []
+    kill_worker(batches, 0)
+    with pytest.raises(RuntimeWarning):
+        found.extend(batches)
+    assert [*found, *batches] == list(range(8))
+
+
+def in_torchs_shared_memory(numbers):
+    storage = torch.UntypedStorage._new_using_fd_cpu(8)
+    return torch.empty(0, dtype=torch.int64).set_(storage).fill_(numbers[0])
+
+
+def test_a_batch_that_needed_its_dead_sender_is_made_again(tmp_path):
+    multiprocessing.current_process()._config["tempdir"] = str(tmp_path)
+    batches = iter(mp.DataLoader(range(4), num_workers=1, collate_fn=in_torchs_shared_memory))
+    wait_until(lambda: batches._context.team._seats[0].replies.qsize() == 3)
+    kill_worker(batches, 0)
+    assert list(batches) == [0, 1, 2, 3]
+
+
+def load_and_stay(method, connection):
+    loader = mp.DataLoader([0], num_workers=1, collate_fn=hang, multiprocessing_context=method)
+    connection.send((batches := iter(loader))._workers[0].pid)
+    next(batches)
+
+
+def hang(_):
+    stay()
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_even_a_stuck_worker_ends_with_its_parent(fork, method):
+    here, there = fork.Pipe()
+    parent = start(fork, load_and_stay, method, there)
+    worker = receive(here)
+    kill(parent)
+    wait_until(lambda: not is_running(worker))
+
+
+class Interrupting(torch.utils.data.Sampler):
+    """Ctrl-C comes inside a generator, which an exception would end."""
+
+    def __iter__(self):
+        for i in range(48):
+            if i == 30 and self.is_armed:
+                os.killpg(0, signal.SIGINT)
+            yield i
+
+
+def epochs_that_catch_ctrl_c(kind, is_armed):
+    torch.manual_seed(0)
+    (sampler := Interrupting()).is_armed = is_armed
+    loader, seen, caught = kind(Noisy(), 4, sampler=sampler, num_workers=2, persistent_workers=True), [], 0
+    for _ in range(2):
+        batches = iter(loader)
+        while len(seen) % 13 != 12:
+            try:
+                seen.append(plain(next(batches)))
+            except KeyboardInterrupt:
+                caught += 1
+        seen.append(list(batches))
+    return seen, caught
+
+
+def test_the_loop_goes_on_after_ctrl_c():
+    os.setpgid(0, 0)
+    expected, _ = epochs_that_catch_ctrl_c(TORCHS, False)
+    assert epochs_that_catch_ctrl_c(mp.DataLoader, True) == (expected, 2)
+    assert (restarts(), signal.getsignal(signal.SIGINT)) == (0, signal.default_int_handler)
+
+
+def test_ctrl_c_ends_the_wait_for_a_batch_and_for_a_new_epoch():
+    release = mp.Event()
+
+    def interrupt_until_released(numbers):
+        while numbers == [2] and not release.wait(0.05):
+            os.kill(os.getppid(), signal.SIGINT)
+        return numbers[0]
+
+    def interrupted_once(number, frame):
+        if waiting:
+            waiting.clear()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupted_once)
+    loader = mp.DataLoader(range(8), num_workers=2, collate_fn=interrupt_until_released, persistent_workers=True)
+    batches, waiting = iter(loader), []
+    assert [next(batches), next(batches)] == [0, 1]
+    for wait in (batches.__next__, loader.__iter__, loader.__iter__):
+        with pytest.raises(KeyboardInterrupt):
+            waiting.append(True), wait()
+    release.set()
+    assert list(loader) == list(range(8))
+
+
+def test_a_second_ctrl_c_ends_a_sampler_that_hangs():
+    def indices():
+        while True:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.05)
+        yield
+
+    with pytest.raises(KeyboardInterrupt):
+        iter(mp.DataLoader(range(8), sampler=indices(), num_workers=1))
+
+
+def kill_at_random(victims_of, seed, longest_pause_s, kills, stop):
+    chance, parent = random.Random(seed), psutil.Process(victims_of)
+    while not stop.wait(chance.uniform(0, longest_pause_s)):
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            others = [child for child in parent.children() if child.pid != os.getpid()]
+            if (victim := chance.choice(others)).status() != psutil.STATUS_ZOMBIE:
+                victim.kill()
+                kills.value += 1
+
+
+def collate_three_ways(samples):
+    batch = torch.stack(samples)
+    return {"small": batch, "born": batch.repeat(1, 512), "given": batch.numpy().repeat(16384, 1)}
+
+
+def fingerprints(kind, dataset, seed, **options):
+    torch.manual_seed(seed)
+    loader = kind(dataset, 4, num_workers=2, collate_fn=collate_three_ways, timeout=PATIENCE_S, **options)
+    return [[zlib.crc32(np.asarray(value)) for value in batch.values()] for _ in range(2) for batch in loader]
+
+
+@pytest.mark.watchdog(90 + KILLS)
+def test_storm_of_kills(fork, pinning):
+    """Workers die at random instants: starting, collating, sending, idle, catching up and exiting."""
+    cases = [
+        (dataset, options | {"persistent_workers": persistent, "pin_memory": pin})
+        for pin in (True, False)
+        for persistent in (False, True)
+        for dataset, options in ((Noisy(64), {"shuffle": True}), (Counting(61), {}))
+    ]
+    kills, stop = mp.RawValue("i"), mp.Event()
+    for seed, (dataset, options) in enumerate(itertools.cycle(cases)):
+        began = time.monotonic()
+        expected = fingerprints(TORCHS, dataset, seed, **options)
+        stop.clear()
+        killer = start(fork, kill_at_random, os.getpid(), seed, (time.monotonic() - began) / 2, kills, stop)
+        found = fingerprints(mp.DataLoader, dataset, seed, retries=1000, **options)
+        stop.set()
+        finish(killer)
+        assert found == expected, (seed, type(dataset), options)
+        if restarts() >= KILLS and seed >= len(cases) - 1:
+            break
+    print(f"{kills.value} kills, {restarts()} restarts, {2 * (seed + 1)} epochs")
