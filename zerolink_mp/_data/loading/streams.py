@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import pickle
+import re
 import sys
 import time
 import zlib
@@ -11,25 +12,25 @@ from typing import Any
 
 import torch
 
-from . import datasets
+from . import datasets, generators
 from .history import Snapshot
 
 _WORK_PER_SNAPSHOT = 50  # snapshots take at most one part in so many of a worker's time
 
-# The stages of a Hugging Face dataset that resume exactly. Others lose samples, as a shuffle does those in its buffer,
-# or would call a random function again for samples that are done.
-_EXACT_STAGES = {"ExamplesIterable", "ArrowExamplesIterable", "SelectColumnsIterable", "FormattedExamplesIterable"}
+# The stages of a Hugging Face dataset that resume exactly. A shuffle does not: it loses the samples in its buffer.
+_EXACT_STAGES = re.compile(
+    r"(|Arrow|RebatchedArrow|Formatted|Mapped|Filtered|Skip|Take|Repeat|Step"
+    r"|(Cycling|RandomlyCycling|VerticallyConcatenated)MultiSources)ExamplesIterable|SelectColumnsIterable"
+)
 
 
 def _has_state(obj: object) -> bool:
     return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
 
 
-def _is_exact(stage: Any) -> bool:
-    name = type(stage).__name__
-    is_exact = name in _EXACT_STAGES
-    inner = getattr(stage, "ex_iterables", [stage.ex_iterable] if hasattr(stage, "ex_iterable") else [])
-    return is_exact and all(map(_is_exact, inner))
+def _stages(last: Any) -> list[Any]:
+    inner = getattr(last, "ex_iterables", [last.ex_iterable] if hasattr(last, "ex_iterable") else [])
+    return [last, *(stage for each in inner for stage in _stages(each))]
 
 
 class Stream:
@@ -39,7 +40,10 @@ class Stream:
         self._dataset, self._iterator, self._iterator_state = dataset, None, None
         hugging_face = getattr(sys.modules.get("datasets"), "IterableDataset", ())
         self._hugging_faces = [each for each in datasets.within(dataset) if isinstance(each, hugging_face)]
-        self._is_exact = all(_is_exact(getattr(each, "_ex_iterable", None)) for each in self._hugging_faces)
+        stages = [stage for each in self._hugging_faces for stage in _stages(getattr(each, "_ex_iterable", None))]
+        self._loses_samples = not all(_EXACT_STAGES.fullmatch(type(stage).__name__) for stage in stages)
+        # A batched map() resumes by mapping its last batch again, which gives the same only if nothing is random.
+        self._unused_generators = generators.save() if any(getattr(each, "batched", 0) for each in stages) else None
         self._loaded: list[tuple[Any, Any, Any]] = []
         self._next_snapshot_at = 0.0
         self.starts_each_epoch_afresh = isinstance(dataset, hugging_face)
@@ -75,7 +79,8 @@ class Stream:
         if (start := time.monotonic()) < self._next_snapshot_at:
             return None
         start_cpu, state = time.thread_time(), self._state()
-        snapshot = Snapshot(pickle.dumps(state) if self._is_exact else None, (_digest(batch), _digest(state)))
+        is_exact = not self._loses_samples and self._unused_generators in (None, generators.save())
+        snapshot = Snapshot(pickle.dumps(state) if is_exact else None, (_digest(batch), _digest(state)))
         self._next_snapshot_at = start + _WORK_PER_SNAPSHOT * (time.thread_time() - start_cpu)
         return snapshot
 
