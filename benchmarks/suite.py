@@ -63,6 +63,11 @@ def _born_stream(name: str, size_mib: int) -> Row:
     return Row(name, "extra_workloads.use_pool:stream", figures, parameters, (OURS.name, ICEORYX2.name, LIMIT.name))
 
 
+def _collation(collate: str, label: str) -> Row:
+    figures = (Figure(f"mp.DataLoader, 37 MiB batches, {label}"),)
+    return Row(f"loader-{collate}", "extra_workloads.collation:second_epoch", figures, {"collate": collate})
+
+
 ROWS = (
     *(replace(row, contestants=(*_TRANSPORTS, LIMIT.name)) for row in STREAMS),
     Row(
@@ -71,6 +76,9 @@ ROWS = (
     _born_stream("use-pool-1m", 1),
     _born_stream("use-pool-16m", 16),
     DATALOADER,
+    _collation("default", "default collate"),
+    _collation("torch", "torch.stack in a collate_fn"),
+    _collation("numpy", "np.stack in a collate_fn"),
     Row(
         "born-shared",
         "extra_workloads.messages:born_shared",

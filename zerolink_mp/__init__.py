@@ -70,6 +70,7 @@ from .spawn import (
 if _typing.TYPE_CHECKING:
     from ._channels.topics import Topic
     from ._data.cached import CachedDataset
+    from ._data.dataloader import DataLoader
     from ._data.shared_list import SharedList
     from ._sharing.publishing import Publication, attach, publish
     from ._workers.executor import ProcessPoolExecutor
@@ -83,6 +84,7 @@ __all__ = [
     "BufferTooShort",
     "CachedDataset",
     "Condition",
+    "DataLoader",
     "Event",
     "HandleError",
     "IntegrityError",
@@ -156,6 +158,7 @@ __all__ = [
 _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
     "CachedDataset": "_data.cached",
+    "DataLoader": "_data.dataloader",
     "SharedList": "_shared_list",
     "Topic": "_channels.topics",
     "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),

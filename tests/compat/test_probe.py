@@ -84,6 +84,7 @@ CHANGES = [
     ("newer dtypes", "del torch._utils._rebuild_tensor_v3", "_rebuild_tensor_v3", ALL),
     ("collation", "del torch.utils.data._utils.collate.collate_tensor_fn", "collate_tensor_fn", ALL),
     ("worker loop", RENAMED_VARIABLE, "data_queue", ALL),
+    ("loader iterator", RENAMED_VARIABLE.replace("data_queue", "fetcher"), "fetcher", ALL),
     ("profiler switch", "del torch.autograd.profiler._set_is_profiler_enabled", "_set_is_profiler_enabled", ALL),
     ("raw stream", MISSING_RAW_STREAM, "_cuda_getCurrentRawStream", ALL),
     ("cuda export", "torch.UntypedStorage._share_cuda_ = None", "_share_cuda_", ALL),
