@@ -184,8 +184,8 @@ static bool scan_blocks(walk_t *walk) {
     return true;
 }
 
-static void add_holder(zl_backlog_row_t *row, int64_t pid) {
-    if (row->holders < ZL_NAMED_HOLDERS) row->pids[row->holders] = pid;
+static void add_holder(zl_backlog_row_t *row, uint32_t slot) {
+    if (row->holders < ZL_NAMED_HOLDERS) row->slots[row->holders] = slot;
     row->holders++;
 }
 
@@ -203,7 +203,7 @@ static void count_holds(const walk_t *walk, zl_member_row_t *row) {
             } else if (block.kind == ZL_DEVICE_DATA) {
                 row->gpu_bytes += block.size_bytes;
             } else if (block.kind && row->alive && backlog_of(walk, index)) {
-                add_holder(backlog_of(walk, index), row->pid);
+                add_holder(backlog_of(walk, index), row->slot);
             }
         }
     }
@@ -214,14 +214,17 @@ static void count_members(const walk_t *walk) {
     for (uint32_t index = 0; index < walk->pool->header->members_end; index++) {
         const zl_member_t *member = &walk->pool->members[index];
         if (index && !member->taken) continue;
-        zl_member_row_t row = {.pid = member->pid, .slot = index, .alive = index && !zl_is_dead(fd, index)};
+        zl_member_row_t row = {.pid = member->pid,
+                               .pid_namespace = member->pid_namespace,
+                               .slot = index,
+                               .alive = index && !zl_is_dead(fd, index)};
         for (unsigned counter = 0; counter < ZL_COUNTERS; counter++) row.counters[counter] = member->counters[counter];
         count_holds(walk, &row);
         if (index || row.held_blocks || row.gpu_bytes) walk->census->members[walk->census->member_count++] = row;
         zl_backlog_row_t *outbox = backlog_of(walk, ticket_at(walk, member->outbox_ticket).block);
         if (!outbox || outbox->kind != ZL_IN_SCOPE) continue;
         outbox->kind = row.alive ? ZL_IN_OUTBOX : ZL_IN_ORPHANED_OUTBOX;
-        add_holder(outbox, row.pid);
+        add_holder(outbox, row.slot);
     }
 }
 

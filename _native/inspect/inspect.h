@@ -27,6 +27,7 @@ typedef struct zl_holder {
 
 typedef struct zl_member_row {
     int64_t pid;                      /* 0 for member 0, whose holds last as long as the pool */
+    uint64_t pid_namespace;           /* in which `pid` means that process, or 0 if that is unknown */
     uint32_t slot, alive;             /* `slot` is the member's index */
     uint64_t held_bytes, held_blocks; /* on the host */
     uint64_t sole_bytes;              /* of those blocks to which nothing else refers */
@@ -52,9 +53,9 @@ typedef struct zl_backlog_row {
     uint64_t messages, capacity, puts; /* of a queue; the last also of a topic */
     uint32_t topic, has_reader;        /* of a queue that is a subscription */
     uint64_t dropped;
-    uint64_t tensors, bytes; /* on any device */
-    uint32_t holders;        /* the processes that have the queue or scope, or the sender of an outbox */
-    int64_t pids[ZL_NAMED_HOLDERS];
+    uint64_t tensors, bytes;          /* on any device */
+    uint32_t holders;                 /* the processes that have the queue or scope, or the sender of an outbox */
+    uint32_t slots[ZL_NAMED_HOLDERS]; /* the first of those, as members */
 } zl_backlog_row_t;
 
 /* A CachedDataset. `bytes` is what its table and its samples take. */

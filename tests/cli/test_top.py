@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from memory import test_containers as containers
 from report_support import command, repairs, start_stopped_locker
 from rich.console import Console
 from support import KIB, MIB, die, dumps, finish, kept, kill, start, stay, wait_until
@@ -27,7 +28,10 @@ from zerolink_mp._memory import home
 
 pytestmark = pytest.mark.isolated
 
+shared, container = containers.shared, containers.container
+
 HOSTILE_NAME = b"[red]\x1b[2J\n\xff"
+HOSTILE_TEXT = "[b]\x1b[2J\n\udcff"
 
 
 def of_bytes(nbytes):
@@ -209,6 +213,52 @@ def test_a_name_is_shown_as_text(job):
     assert r"[red]\x1b[2J\n\xff" in text
     assert all(line.isprintable() and len(line) <= 80 and not line.endswith(" ") for line in text.split("\n"))
     assert pool_of(job)["processes"][0]["name"] == "[red]\x1b[2J\n\\xff"
+
+
+def make_caches(name):
+    kept["named"] = mp.CachedDataset(torch.ones(10, 256 * KIB), "100M", name=name)
+    kept["unnamed"] = mp.CachedDataset(range(3), "1M")
+
+
+def read_cache(indices):
+    for index in indices:
+        kept["named"][index]
+
+
+def test_it_shows_the_hits_and_the_size_of_each_cache(job, name):
+    job.call(make_caches, HOSTILE_TEXT + name)
+    key = int(job.call(pool_id), 16)
+    job.call(read_cache, [0, 0])
+    before = sampling.read_pools(job.process.pid)[0][key]
+    job.call(read_cache, [1, 2, 0, 1, 2, 2])
+    after = sampling.read_pools(job.process.pid)[0][key]._replace(at_seconds=before.at_seconds + 2)
+    named, unnamed = document.build({key: before}, {key: after}, [])["pools"][0]["caches"]
+    fields = "name", "samples", "length", "hits", "misses", "hits_per_second", "misses_per_second", "limit_bytes"
+    assert [named[field] for field in fields] == [HOSTILE_TEXT + name, 3, 10, 5, 3, 2, 1, 100 * MIB]
+    assert 3 * MIB < named["bytes"] < 3 * MIB + 4 * KIB and (unnamed["name"], unnamed["samples"]) == (None, 0)
+    assert pool_of(job)["unread_bytes"] == 0
+    text = top(job, "--once")
+    assert re.search(r"^ +3/10 +3 MiB +100 MiB +5 +3 +0 +0  \[b\]\\x1b\[2J\\n", text, re.MULTILINE)
+    assert "(no name)" in text and all(line.isprintable() and len(line) <= 80 for line in text.split("\n"))
+
+
+def hold_named_cache(name):
+    kept.update(cached=mp.CachedDataset([1], name=name), tensor=mp.empty(MIB, dtype=torch.uint8))
+
+
+def whole_report():
+    return json.loads(command("top", "--json", "--interval", 0.01)[1]), command("top", "--interval", 0.01)[1]
+
+
+@containers.pytestmark
+def test_from_a_container_it_shows_the_others_that_share_the_folder(container, name):
+    server, viewer = container(), container()
+    server.call(hold_named_cache, name)
+    report, text = viewer.call(whole_report)
+    (pool,) = report["pools"]
+    assert [cache["name"] for cache in pool["caches"]] == [name]
+    assert re.search(r"^ +1 +1 MiB .* \(in another container\)$", text, re.MULTILINE)
+    assert [process["pid"] for process in pool_of(server)["processes"]] == [server.process.pid]
 
 
 def test_the_live_view_keeps_to_the_screen_and_says_what_it_leaves_out(job):

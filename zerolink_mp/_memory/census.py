@@ -31,6 +31,7 @@ class Member:
     slot: int
     pid: int
     """0 for the row that holds what forked children inherited if they could not become members."""
+    pid_namespace: int
     alive: bool
     held_bytes: int
     held_blocks: int
@@ -55,8 +56,8 @@ class Backlog:
     tensors: int
     size_bytes: int
     holders: int
-    pids: tuple[int, ...]
-    """The pids of the first few of the `holders`."""
+    slots: tuple[int, ...]
+    """The member slots of the first few of the `holders`."""
     topic: int
     """For a queue that is a subscription, the block of its topic. Otherwise 0."""
     has_reader: bool
@@ -132,7 +133,7 @@ def _owned(pointer: Any, free: Any) -> Iterator[Any]:
 
 def _member(row: Any) -> Member:
     holdings = (row.held_bytes, row.held_blocks, row.sole_bytes, row.gpu_bytes)
-    return Member(row.slot, row.pid, bool(row.alive), *holdings, Traffic.of(row.counters))
+    return Member(row.slot, row.pid, row.pid_namespace, bool(row.alive), *holdings, Traffic.of(row.counters))
 
 
 def _backlog(row: Any) -> Backlog:
@@ -145,7 +146,7 @@ def _backlog(row: Any) -> Backlog:
         tensors=row.tensors,
         size_bytes=row.bytes,
         holders=row.holders,
-        pids=tuple(row.pids)[: row.holders],
+        slots=tuple(row.slots)[: row.holders],
         topic=row.topic,
         has_reader=bool(row.has_reader),
         dropped=row.dropped,

@@ -4,12 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ..._memory.census import Backlog, Census, Member, SampleCache, Traffic
-from .sampling import Process, Reading, Unreadable
+from .sampling import Process, Reading, Unreadable, pid_namespace
 
 Document = dict[str, Any]
 
 VERSION = 1
-_UNKNOWN = Process("", "", 0)
+_UNKNOWN, _HIDDEN = Process("", "", 0), Process("(in another container)", "", 0)
 _CHANNELS = {"scope": "pool_or_loader", "pipe": "pipe", "outbox": "pipe", "orphaned_outbox": "pipe_of_ended_sender"}
 _MEMBER_FIELDS = ("alive", "held_bytes", "held_blocks", "sole_bytes", "gpu_bytes")
 _DEVICE_FIELDS = ("live_bytes", "live_blocks", "resident_bytes", "pinned_bytes", "peak_bytes", "limit_bytes")
@@ -76,13 +76,16 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
     caches_before = {cache.id: cache for cache in before.caches}
     names = reading.names
     # Name a member only after a process that has the pool open. Any other process with that pid has merely reused it.
-    known = {process.own_pid: (pid, process) for pid, process in reading.processes.items()}
+    known = {(process.pid_namespace, process.own_pid): (pid, process) for pid, process in reading.processes.items()}
+    members, own_namespace = {member.slot: member for member in now.members}, pid_namespace("self")
 
-    def identify(own_pid: int, alive: bool = True) -> tuple[int, Process]:
-        return known[own_pid] if alive and own_pid in known else (own_pid, _UNKNOWN)
+    def identify(member: Member) -> tuple[int, Process]:
+        if member.alive and (found := known.get((member.pid_namespace, member.pid))):
+            return found
+        return member.pid, _UNKNOWN if member.pid_namespace in (0, own_namespace) else _HIDDEN
 
     def process_of(member: Member) -> Document:
-        pid, process = identify(member.pid, member.alive)
+        pid, process = identify(member)
         return {
             "pid": pid,
             "name": process.name,
@@ -92,7 +95,10 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
         }
 
     def holders(backlog: Backlog) -> Document:
-        return {"holders": backlog.holders, "pids": [identify(pid)[0] for pid in backlog.pids]}
+        return {
+            "holders": backlog.holders,
+            "pids": [identify(members[slot])[0] for slot in backlog.slots if slot in members],
+        }
 
     return {
         "id": f"{pool_id:016x}",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._base.errors import HandleError
 from ..._base.extension import lib
-from ..._memory import census, discovery, registry
+from ..._memory import census, discovery, family, folder, pool_files, registry
 from ..._memory.pool import MemoryPool
 
 _COMMAND_BYTES = 1024
@@ -22,6 +22,7 @@ class Process(NamedTuple):
     """The process chose its `name` and `command`, so escape both before printing them."""
     own_pid: int
     """Its pid in its own PID namespace, which the pool records. In a container, that is not the pid that we see."""
+    pid_namespace: int = 0
 
 
 class Reading(NamedTuple):
@@ -39,6 +40,14 @@ class Unreadable(NamedTuple):
     reason: str
 
 
+def pid_namespace(pid: int | str) -> int:
+    """As the pool records it: 0 if /proc does not say."""
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
 def _describe(pid: int) -> Process:
     try:
         name = Path(f"/proc/{pid}/comm").read_bytes().removesuffix(b"\n")
@@ -48,20 +57,39 @@ def _describe(pid: int) -> Process:
     except OSError:
         return Process("", "", pid)
     own_pid = int(nested[1]) if nested else pid
-    return Process(name.decode(errors="backslashreplace"), command.decode(errors="backslashreplace"), own_pid)
+    texts = name.decode(errors="backslashreplace"), command.decode(errors="backslashreplace")
+    return Process(*texts, own_pid, pid_namespace(pid))
+
+
+def _open(pool_id: int, paths: list[str]) -> int | None:
+    for path in paths:
+        if (fd := discovery.open_at(path, pool_id)) is not None:
+            return fd
+    return pool_files.find(pool_id)
 
 
 def _take_census(pool_id: int, paths: list[str]) -> census.Census | None:
     """None if the pool has ended."""
-    for path in paths:
-        if (fd := discovery.open_at(path, pool_id)) is not None:
-            pool = MemoryPool.open(fd)
+    if (fd := _open(pool_id, paths)) is None:
+        return None
+    pool = MemoryPool.open(fd)
+    try:
+        return census.take(pool)
+    finally:
+        lib.zl_unuse_pool(pool.c)
+        lib.zl_close_idle_pools()
+
+
+def _pools_in_folder() -> list[int]:
+    """The ids of those in ``ZEROLINK_DIR``, whose processes may be hidden in other containers."""
+    files = []
+    with contextlib.suppress(OSError):
+        if (parent := folder.shared()) is not None and (directory := folder.find(parent)) is not None:
             try:
-                return census.take(pool)
+                files = os.listdir(directory)
             finally:
-                lib.zl_unuse_pool(pool.c)
-                lib.zl_close_idle_pools()
-    return None
+                os.close(directory)
+    return [int(found[1], 16) for file in files if (found := re.fullmatch(f"{pool_files.PREFIX}([0-9a-f]+)", file))]
 
 
 def _read_names() -> dict[int, dict[str, str]]:
@@ -82,6 +110,10 @@ def read_pools(only_pid: int | None = None) -> tuple[dict[int, Reading], list[Un
     for pool_id, path in discovery.open_descriptors():
         if (pid := int(path.split("/")[2])) != os.getpid():
             paths[pool_id][pid] = path
+    own = family.home_so_far()
+    for pool_id in _pools_in_folder():
+        if own is None or pool_id != own.id:
+            paths.setdefault(pool_id, {})
     readings, unreadable, names = {}, [], _read_names()
     for pool_id, by_pid in paths.items():
         if only_pid is not None and only_pid not in by_pid:

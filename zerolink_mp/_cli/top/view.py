@@ -172,7 +172,8 @@ def draw(report: Document, most_rows: int | None = None, most_pools: int | None 
             parts += table(pool, most_rows)
         parts.append(Text())
     for pool in report["unreadable"]:
-        parts.append(Text(printable(f"Cannot read the pool of pid {pool['pids'][0]}: {pool['reason']}"), "yellow"))
+        which = f"the pool of pid {pool['pids'][0]}" if pool["pids"] else f"pool {pool['id']}"
+        parts.append(Text(printable(f"Cannot read {which}: {pool['reason']}"), "yellow"))
     smaller, unused = len(used) - len(shown), len(report["pools"]) - len(used)
     omitted = [f"{_plural(smaller, 'smaller pool')} (see --pid and --once)"] if smaller else []
     omitted += [_plural(unused, "unused pool")] if unused else []
