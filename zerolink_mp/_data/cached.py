@@ -25,6 +25,15 @@ if TYPE_CHECKING:
 _LEAST_LIMIT_BYTES = 1024
 
 
+@functools.cache
+def _let_malloc_keep_a_batch() -> None:
+    """Otherwise glibc gives a batch's samples back to the kernel, and faulting them in again is most of a read.
+
+    It keeps twice the largest block of up to 32 MiB that has been freed, unless the user has set its thresholds.
+    """
+    bytes(31 << 20)
+
+
 class _Store:
     """Another process gets the same samples. Any other pickle, or a deep copy, starts empty or opens the name."""
 
@@ -143,6 +152,7 @@ class CachedDataset(Dataset[Any]):
     def _read(self, index: int) -> Any:
         samples = self._store.samples
         if samples is not None and (nbytes := samples.find(index)):
+            _let_malloc_keep_a_batch()
             try:
                 return records.decode(functools.partial(samples.read, index), nbytes)
             except records.RecordGoneError:
