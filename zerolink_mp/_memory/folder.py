@@ -47,7 +47,7 @@ def _open_if_ours(path: str, must_be_ready: bool) -> int | None:
             return None
         raise
     found = os.fstat(fd)
-    if found.st_uid == os.geteuid() and (not must_be_ready or found.st_mode & 0o1707 == _READY):
+    if found.st_uid == os.geteuid() and (not must_be_ready or found.st_mode & 0o1777 == _READY):
         return fd
     os.close(fd)
     return None
@@ -103,7 +103,7 @@ def _try_to_make(parent: str) -> None:
         # A rival that has files and is not ready was not made by this code, or its mode has been changed since.
         if all(other == path or _remove(other) or not _is_ready(other) for other in _candidates(parent)):
             os.fchmod(fd, _READY)
-            if os.fstat(fd).st_mode & 0o1707 != _READY:
+            if os.fstat(fd).st_mode & 0o1777 != _READY:
                 _remove(path)
                 raise PermissionError(errno.EPERM, "its file system does not keep a folder's mode")
         else:
