@@ -10,6 +10,7 @@ pool ends with its last process. The spare copy is for then: nobody has the bloc
 
 from __future__ import annotations
 
+import collections
 import time
 import weakref
 
@@ -20,6 +21,7 @@ from .fallbacks import Fallback, count_fallback
 from .pool import MemoryPool
 
 _SETTLE_SECONDS = 0.25
+_BLOCK_IN_HANDLE = slice(4, 24)  # its number, its pool's id and its generation
 
 
 class Loan:
@@ -34,6 +36,8 @@ _open: set[Loan] = set()
 _latest: weakref.WeakValueDictionary[tuple[bytes, int], Loan] = weakref.WeakValueDictionary()
 """By the name of the block and the message's pool. The unread messages that mention a block share one spare copy."""
 _due_at, _due_count = 0.0, 0
+_gone: collections.deque[bytes] = collections.deque(maxlen=64)
+"""Blocks that could not be found. The search for an ended pool is slow, and its program may have left many messages."""
 
 
 def _claim_if_alive(handle: bytes, kind: int) -> native.Lease | None:
@@ -73,6 +77,16 @@ def make(
     return loan, receipt
 
 
+def claim_unless_gone(handle: bytes, kind: int) -> native.Lease | None:
+    """For a receiver that has something to put in the block's place, which is counted."""
+    if (block := handle[_BLOCK_IN_HANDLE]) not in _gone:
+        if (lease := _claim_if_alive(handle, kind)) is not None:
+            return lease
+        _gone.append(block)
+    count_fallback(Fallback.other_pool_gone)
+    return None
+
+
 class _Claimed(bytes):
     """A handle that keeps its block until the unpickler has used it."""
 
@@ -85,12 +99,14 @@ def choose(handle: bytes, kind: int, receipt: bytes, spare: bytes | None) -> byt
     if spare is None or held is None:
         return handle
     try:
-        (chosen := _Claimed(handle)).lease = native.claim(handle, kind)
+        lease = claim_unless_gone(handle, kind)
     except (HandleError, PoolExhaustedError, OSError) as error:
         if handlers.caused(error):
             raise
         count_fallback(Fallback.other_pool_gone)
-        (chosen := _Claimed(spare)).lease = held
+        lease = None
+    chosen = _Claimed(spare if lease is None else handle)
+    chosen.lease = lease or held
     return chosen
 
 

@@ -69,7 +69,7 @@ def _order(lease: native.Lease, storage: torch.UntypedStorage, message: Message,
     return promise
 
 
-def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> bytes | None:
+def order_send(lease: native.Lease, storage: torch.UntypedStorage, owner: Owner, wait: bool) -> Any:
     promise = _order(lease, storage, _placement.prepare(owner), wait)
     return promise and _progress.handle_for(owner, promise)
 
