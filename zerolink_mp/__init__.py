@@ -68,6 +68,7 @@ from .spawn import (
 )
 
 if _typing.TYPE_CHECKING:
+    from ._channels.named_queues import open_queue
     from ._channels.topics import Topic
     from ._data.cached import CachedDataset
     from ._data.dataloader import DataLoader
@@ -136,6 +137,7 @@ __all__ = [
     "init_reductions",
     "is_pooled",
     "log_to_stderr",
+    "open_queue",
     "parent_process",
     "publish",
     "reducer",
@@ -161,6 +163,7 @@ _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publ
     "DataLoader": "_data.dataloader",
     "SharedList": "_shared_list",
     "Topic": "_channels.topics",
+    "open_queue": "_channels.named_queues",
     "ProcessPoolExecutor": _executor_module.removeprefix("zerolink_mp."),
 }
 

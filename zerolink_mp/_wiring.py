@@ -31,7 +31,7 @@ def _pool_tensors() -> None:
 
 
 def _use_pool() -> multiprocessing.context.BaseContext:
-    from ._channels import queues
+    from ._channels import queues, sent_queues
     from ._data import worker
     from ._workers import contexts
 
@@ -39,6 +39,7 @@ def _use_pool() -> multiprocessing.context.BaseContext:
     arrays.install()
     standard.install()
     queues.install()
+    sent_queues.install()
     routes.find = worker.find_route
     hooks.follow_profiler(tracing.follow_mirror)
     hooks.exempt_from_compiler(attributes, encoding, parts, standard, files, rebuild, sending)
