@@ -68,9 +68,7 @@ static const char *check_claims(zl_pool_t *pool, tally_t *tally) {
         REQUIRE(queue->state < header->blocks_end && pool->blocks[queue->state].kind == ZL_CLAIMS);
         REQUIRE(++tally->references[queue->state] == 1);
         ZL_FOR_EACH_TICKET (pool, queue->state, claim) {
-            uint32_t message = pool->tickets[claim].block;
-            uint64_t claimant = pool->blocks[message].claimant;
-            uint32_t member = (claimant ? claimant : pool->blocks[message].state) % ZL_MAX_MEMBERS;
+            uint32_t message = pool->tickets[claim].block, member = pool->blocks[message].claimant % ZL_MAX_MEMBERS;
             REQUIRE(pool->blocks[message].kind == ZL_MESSAGE && member && member < header->members_end);
             REQUIRE(tally->references[message] == 1);
         }

@@ -35,8 +35,8 @@ class Stats:
 
 
 def _stats(pool: MemoryPool, usage: Any, limits: Any, reason_prefix: str, pinned_bytes: int = 0) -> Stats:
-    counters = pool.figures().counters
-    counts = {reason.name: counters[lib.ZL_FALLBACKS + at] for reason, at in COUNTER_OFFSETS.items()}
+    figures = pool.figures()  # by a name, because its array of counters does not keep it alive
+    counts = {reason.name: figures.counters[lib.ZL_FALLBACKS + at] for reason, at in COUNTER_OFFSETS.items()}
     reasons = {name: times for name, times in counts.items() if times and name.startswith(reason_prefix)}
     return Stats(
         live_bytes=usage.live_bytes,
