@@ -54,6 +54,21 @@ def test_a_dead_process_still_counts(quick_ctx):
     assert MIB < found["unread_bytes"] == found["live_bytes:cpu"] < MIB + KIB
 
 
+@pytest.mark.filterwarnings("ignore:.*SIGKILL")
+def test_a_replaced_worker_of_a_loader_is_counted(tmp_path):
+    def collate(indices):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        return indices
+
+    assert list(mp.DataLoader(range(2), num_workers=1, collate_fn=collate, multiprocessing_context="fork")) == [
+        [0],
+        [1],
+    ]
+    assert samples()["loader_restarts_total"] == 1
+
+
 def test_memory_figures_are_those_of_stats():
     kept = mp.empty(3 * MIB, dtype=torch.uint8)
     mp.empty(8 * MIB, dtype=torch.uint8)

@@ -23,7 +23,7 @@ from ._tensors import devices
 __all__ = ["Collector", "Server", "render", "serve"]
 
 _BY_DEVICE = {
-    "live_bytes": "Bytes of the storages and unread messages that something still refers to.",
+    "live_bytes": "Bytes of the storages, cached samples and unread messages that something still refers to.",
     "live_blocks": "Storages and unread messages that something still refers to.",
     "resident_bytes": "Memory that the pool has taken, live or cached.",
     "pinned_bytes": "The part of resident memory that is in pinned slabs.",
@@ -75,6 +75,7 @@ def _families(found: census.Census) -> Iterator[Metric]:
     yield _counter("leases_recovered", found.leases_recovered, "Leases taken back from processes that had ended.")
     yield _counter("repairs", found.repairs, "Changes to the pool undone because a process died in the middle.")
     yield _counter("integrity_failures", found.integrity_failures, "Tensors that failed their checksum under verify.")
+    yield _counter("loader_restarts", found.loader_restarts, "Workers of a DataLoader that died and were replaced.")
     yield _gauge(
         "pool_enabled", int(devices.host.has_pool), "0 where the package only stands in for torch.multiprocessing."
     )

@@ -87,7 +87,7 @@ def test_a_spawned_child_fills_the_cache_of_its_parent():
 
 def test_the_cache_outlasts_the_workers_of_each_epoch():
     cached = mp.CachedDataset(Source(24), transform=add_noise)
-    assert_same_epochs(epochs(DataLoader, cached, 2), epochs(DataLoader, Noisy(24), 2))
+    assert_same_epochs(epochs(mp.DataLoader, cached, 2), epochs(DataLoader, Noisy(24), 2))
     assert cached.dataset.reads.tolist() == [1] * 24
 
 

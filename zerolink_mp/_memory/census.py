@@ -86,6 +86,7 @@ class Census:
     leases_recovered: int = 0
     repairs: int = 0
     integrity_failures: int = 0
+    loader_restarts: int = 0
     devices: Mapping[str, Stats] = field(default_factory=lambda: {"cpu": Stats()})
     used_bytes: Mapping[str, int] = field(default_factory=lambda: {"cpu": 0})
     """For each device, the memory that cannot be given back: the pages or slabs in which something lives."""
@@ -180,6 +181,7 @@ def take(pool: MemoryPool, *, locked: bool = False) -> Census:
             leases_recovered=figures.counters[lib.ZL_LEASES_RECOVERED],
             repairs=figures.counters[lib.ZL_REPAIRS],
             integrity_failures=figures.counters[lib.ZL_INTEGRITY_FAILURES],
+            loader_restarts=figures.counters[lib.ZL_LOADER_RESTARTS],
             devices=devices,
             used_bytes=used_bytes,
             members=tuple(sorted(members, key=lambda member: -member.held_bytes - member.gpu_bytes)),

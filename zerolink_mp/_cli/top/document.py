@@ -117,6 +117,7 @@ def _pool(pool_id: int, reading: Reading, earlier: Reading | None) -> Document:
         "leases_recovered": now.leases_recovered,
         "repairs": now.repairs,
         "integrity_failures": now.integrity_failures,
+        "loader_restarts": now.loader_restarts,
         "processes": [
             process_of(member) for member in now.members if member.alive or member.held_bytes or member.gpu_bytes
         ],

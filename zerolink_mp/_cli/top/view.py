@@ -17,7 +17,7 @@ from ..terminal import printable
 from .document import Document
 
 _CHANNELS = {"pool_or_loader": "pool, loader", "pipe": "pipe", "pipe_of_ended_sender": "sender ended"}
-_TROUBLES = ("leases_recovered", "repairs", "integrity_failures")
+_TROUBLES = ("leases_recovered", "repairs", "integrity_failures", "loader_restarts")
 _POOL_LINES = 8  # the fewest lines that a pool takes on the screen
 _ENOUGH_ROWS = 6  # once tables are cut down to this, whole pools are left out instead
 
