@@ -21,7 +21,9 @@ class Primitives(context.BaseContext):
             if handlers.raised(error):
                 raise
             count_fallback(Fallback.standard_primitive)
-            return getattr(multiprocessing.get_context(self.get_context().get_start_method()), name)(*arguments)
+            # From the base class, because install() puts these very methods into the standard contexts.
+            standard = multiprocessing.get_context(self.get_context().get_start_method())
+            return getattr(context.BaseContext, name)(standard, *arguments)
 
     def Lock(self) -> Any:
         from .locks import Lock

@@ -6,11 +6,12 @@ A subcommand is a module, named after the command, that offers ``SUMMARY``, ``ad
 
 import argparse
 import signal
+import sys
 from collections.abc import Sequence
 
-from . import bench, doctor, top
+from . import bench, doctor, run, top
 
-_COMMANDS = {"bench": bench, "doctor": doctor, "top": top}
+_COMMANDS = {"bench": bench, "doctor": doctor, "run": run, "top": top}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    ours = 1 + run.own_word_count(words[1:]) if words[:1] == ["run"] else len(words)
+    arguments = parser.parse_args(words[:ours])
+    arguments.rest = words[ours:]
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except KeyboardInterrupt:

@@ -1,0 +1,43 @@
+"""``run``: a program under ``install()``, with no change to its code.
+
+This process becomes a new interpreter. So the program's arguments, ``__main__``, signals and exit status are exactly
+those of ``python script.py``, and it imports torch only when it chooses to.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._install import children
+
+SUMMARY = "Run a Python program with our DataLoader and channels in place of the standard ones."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    program = parser.add_mutually_exclusive_group(required=True)
+    program.add_argument("script", nargs="?", metavar="SCRIPT", help="a Python file. All that follows it is its own")
+    program.add_argument("-m", dest="module", metavar="MODULE", help="a module, as for python -m")
+
+
+def own_word_count(words: Sequence[str]) -> int:
+    """How many of the words after ``run`` name the program. Argparse must not see the rest: it would drop a ``--``."""
+    return 2 if words and words[0] in ("-m", "--") else 1
+
+
+def run(arguments: argparse.Namespace) -> int:
+    script = arguments.script
+    if script is not None and script != "-" and not os.path.exists(script):
+        found = shutil.which(script)
+        remedy = "Give the path of a Python file, or -m and a module" + (f", such as {found!r}." if found else ".")
+        print(f"run: there is no file {script!r}. {remedy}", file=sys.stderr)
+        return 2
+    # Under `python -m`, the package may have been found only because it lies in the current folder.
+    if (root := str(Path(__file__).parents[2])) == sys.path[0]:
+        children.add_to_python_path(root)
+    children.export()
+    program = ["-m", arguments.module] if script is None else ["--", script] if script.startswith("-") else [script]
+    os.execv(sys.executable, [sys.executable, *program, *arguments.rest])
