@@ -79,6 +79,7 @@ ROWS = (
     _collation("default", "default collate"),
     _collation("torch", "torch.stack in a collate_fn"),
     _collation("numpy", "np.stack in a collate_fn"),
+    Row("cached", "extra_workloads.cached:second_epoch", (Figure("DataLoader, second epoch over JPEGs, ours cached"),)),
     Row(
         "born-shared",
         "extra_workloads.messages:born_shared",

@@ -9,8 +9,8 @@ from support import mp, run_script
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The samples on these pages need Ray or a GPU, and run with those suites.
-RUN_ELSEWHERE = {"ray.md", "gpu.md"}
+# The samples on these pages need Ray, a GPU or other libraries, and run with those suites.
+RUN_ELSEWHERE = {"ray.md", "gpu.md", "frameworks.md"}
 
 SAMPLES = [
     pytest.param(sample, id=f"{page.stem}-{number}")

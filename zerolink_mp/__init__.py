@@ -73,6 +73,7 @@ if _typing.TYPE_CHECKING:
     from ._data.cached import CachedDataset
     from ._data.dataloader import DataLoader
     from ._data.shared_list import SharedList
+    from ._install.switch import install
     from ._sharing.publishing import Publication, attach, publish
     from ._workers.executor import ProcessPoolExecutor
 
@@ -135,6 +136,7 @@ __all__ = [
     "get_sharing_strategy",
     "get_start_method",
     "init_reductions",
+    "install",
     "is_pooled",
     "log_to_stderr",
     "open_queue",
@@ -161,6 +163,7 @@ _LAZY_SUBMODULES = ("cuda", "metrics", "pool", "profiler", "queue", "ray")
 _LAZY_NAMES = dict.fromkeys(("Publication", "attach", "publish"), "_sharing.publishing") | {
     "CachedDataset": "_data.cached",
     "DataLoader": "_data.dataloader",
+    "install": "_install.switch",
     "SharedList": "_shared_list",
     "Topic": "_channels.topics",
     "open_queue": "_channels.named_queues",
