@@ -35,6 +35,8 @@ class Fallback(enum.Enum):
     item_not_pooled = "a large item went around the pool, which had no room for it or is not its pipe's reader's"
     standard_primitive = "a lock, an event or a shared value is a standard one, because the pool could not take it"
     cuda_busy = "a CUDA storage went torch's own way, because other streams had unfinished work that might write to it"
+    # The C code counts this one, and knows it by its place.
+    pages_kept = "the kernel refuses to take freed memory back, so the pool stays at its peak size until the job ends"
     use_pool_unavailable = "use_pool() did nothing, because it cannot replace this torch's allocator"
     born_private = "memory that was asked for under use_pool() is private, because the pool had no room or was locked"
     array_not_mapped = "a batch's array was copied out of the pool, because its receiver could not map any more"
@@ -70,8 +72,8 @@ def _log_once(pool: MemoryPool, counter: int, level: int, message: str) -> None:
 
 
 def _log_fallback(pool: MemoryPool, reason: Fallback) -> None:
-    # This one reason leaks memory. The others cost only speed.
-    level = logging.WARNING if reason is Fallback.fork_without_membership else logging.INFO
+    # These two reasons cost memory. The others cost only speed.
+    level = logging.WARNING if reason in (Fallback.fork_without_membership, Fallback.pages_kept) else logging.INFO
     message = f"{reason.value} (counted in stats() as {reason.name})"
     _log_once(pool, lib.ZL_FALLBACKS + COUNTER_OFFSETS[reason], level, message)
 
