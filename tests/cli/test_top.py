@@ -242,6 +242,37 @@ def test_it_shows_the_hits_and_the_size_of_each_cache(job, name):
     assert "(no name)" in text and all(line.isprintable() and len(line) <= 80 for line in text.split("\n"))
 
 
+def open_channels(name):
+    kept.update(queue=mp.open_queue(HOSTILE_TEXT + name), topic=mp.Topic(name), unnamed=mp.Topic())
+    kept.update(
+        newest=kept["topic"].subscribe(), slow=kept["topic"].subscribe(depth=4), closed=kept["topic"].subscribe()
+    )
+    kept["closed"].close()
+    for _ in range(3):
+        kept["topic"].publish(of_bytes(MIB))
+    kept["unnamed"].publish(of_bytes(MIB))
+    kept["queue"].put("request")
+
+
+def test_it_lists_named_channels_with_their_depth_and_readers(job, name):
+    job.call(open_channels, name)
+    pool = pool_of(job)
+    fields = "kind", "name", "depth", "readers", "dropped"
+    assert [[channel[field] for field in fields] + [channel["bytes"] // MIB] for channel in pool["named_channels"]] == [
+        ["topic", name, 3, 2, 2, 3],
+        ["queue", HOSTILE_TEXT + name, 1, 1, 0, 0],
+    ]
+    assert [(queue["tensors"], queue["bytes"] // MIB) for queue in pool["queues"] if queue["tensors"]] == [
+        (3, 3),
+        (1, 1),
+    ]
+    assert (pool["unread_tensors"], pool["unread_bytes"] // MIB) == (4, 3)
+    text = top(job, "--once")
+    assert re.search(r"^ +topic \d+ +3 +2 +3 MiB +0 +2  test-", text, re.MULTILINE)
+    assert re.search(r"^ +queue \d+ +1 +1 +\d+ B +0 +-  \[b\]\\x1b\[2J\\n\\udcff", text, re.MULTILINE)
+    assert all(line.isprintable() and len(line) <= 80 for line in text.split("\n"))
+
+
 def hold_named_cache(name):
     kept.update(cached=mp.CachedDataset([1], name=name), tensor=mp.empty(MIB, dtype=torch.uint8))
 
