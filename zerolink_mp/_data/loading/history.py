@@ -68,7 +68,8 @@ class History:
         if (at := self._last_snapshot) is None:
             return
         generators, _, snapshot = self.marks.pop(at)
-        if snapshot is not None and snapshot.state is not None and self.steps[at + 1][1] is not Outcome.NEW_EPOCH:
+        # Datasets differ in what a state means that is loaded at the end of an epoch: some end, and some start over.
+        if snapshot is not None and snapshot.state is not None and self.steps[at + 1][1] is Outcome.BATCH:
             self.generators, self.state = generators, snapshot.state
             del self.steps[: at + 1]
             self.marks = {step - at - 1: mark for step, mark in self.marks.items() if step > at}

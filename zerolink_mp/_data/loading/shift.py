@@ -131,12 +131,10 @@ class _Shift:
         return task
 
     def _begin_epoch(self, fetcher: Any) -> None:
-        is_first, self._fetcher = self._fetcher is _NOT_SEEN, fetcher
+        self._fetcher = fetcher
         if self._stream is None:
             return
-        self._stream.begin(loaders.iterator_of(fetcher))
-        if is_first and self._history.state is not None and self._history.generators is not None:
-            generators.restore(self._history.generators)  # making the iterator may have drawn from them
+        self._stream.begin(loaders.iterator_of(fetcher), self._history.generators)
         if self._can_resume and not self._stream.has_state:
             self._refuse("it has no state_dict() and load_state_dict(), and nor has its iterator. Give it those two")
 

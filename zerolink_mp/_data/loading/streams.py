@@ -60,11 +60,13 @@ class Stream:
             self._dataset.load_state_dict(of_dataset)
             self._loaded = [(each, start, vars(each).get("_state_dict")) for each, start in before]
 
-    def begin(self, iterator: Any) -> None:
+    def begin(self, iterator: Any, loaded_generators: bytes | None) -> None:
         """After each ``iter(dataset)``."""
         self._iterator, self._next_snapshot_at = iterator, 0.0
         if (state := self._iterator_state) is not None:
             self._iterator_state = None
+            assert loaded_generators is not None
+            generators.restore(loaded_generators)  # making the iterator may have drawn from them
             iterator.load_state_dict(*state)
 
     def forget_loaded(self, even_unused: bool) -> None:
