@@ -1,4 +1,4 @@
-"""Train through a DataLoader: with a list and torch's own sharing, then with a SharedList and the pool."""
+"""Train through a DataLoader: with a list and torch's own loader, then with a SharedList and ours."""
 
 import argparse
 import itertools
@@ -33,10 +33,10 @@ class Images(torch.utils.data.Dataset):
         return self.patterns[record["label"]].roll(int(sum(record["box"])) % 8, 2), record["label"]
 
 
-def train(records, device, steps, **loader_options):
+def train(records, device, steps, loader_class):
     """Returns the losses, the seconds per step, and the private memory of a worker at the end."""
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(Images(records), BATCH, shuffle=True, num_workers=WORKERS, **loader_options)
+    loader = loader_class(Images(records), BATCH, shuffle=True, num_workers=WORKERS)
     layers = torch.nn.AvgPool2d(8), torch.nn.Flatten(), torch.nn.Linear(3 * 12 * 12, CLASSES)
     model = torch.nn.Sequential(*layers).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -66,12 +66,12 @@ def main(device, steps):
     torch.set_num_threads(1)
 
     # Torch goes first, because importing zerolink_mp speeds up torch's own loaders too.
-    before = train(list(annotations()), device, steps)
+    before = train(list(annotations()), device, steps, torch.utils.data.DataLoader)
     report("torch.multiprocessing", *before)
 
     import zerolink_mp as mp
 
-    after = train(mp.SharedList(annotations()), device, steps, worker_init_fn=mp.worker_init_fn)
+    after = train(mp.SharedList(annotations()), device, steps, mp.DataLoader)
     report("zerolink_mp", *after)
     difference = (torch.tensor(after[0]) - torch.tensor(before[0])).abs().max().item()
     print(f"Speed-up: {before[1] / after[1]:.2f}x. The losses differ by {difference:g}")

@@ -110,12 +110,13 @@ def collate_by_hand(samples):
 
 
 @pytest.mark.parametrize("collate_fn", [None, collate_by_hand])
-def test_loader_batches_are_shared_and_pinned(collate_fn):
+@pytest.mark.parametrize("module", [torch.utils.data, mp], ids=["torch's", "ours"])
+def test_loader_batches_are_shared_and_pinned(module, collate_fn):
     mp.configure(pin=True)
     _torch.initialise()
     _driver.primary_context(0)
     data = [torch.full((100,), float(index)) for index in range(8)]
-    loader = torch.utils.data.DataLoader(
+    loader = module.DataLoader(
         data, 2, num_workers=2, collate_fn=collate_fn, pin_memory=buffers.REAL_TORCH, multiprocessing_context="fork"
     )
     batches = [*loader, *loader]  # the second epoch's workers are forked with the slab already pinned

@@ -7,7 +7,6 @@ import gc
 import inspect
 import json
 import multiprocessing
-import os
 import pickle
 import subprocess
 import threading
@@ -16,7 +15,7 @@ import traceback
 import numpy as np
 import pytest
 import torch
-from support import KIB, MIB, PATIENCE_S, kept, run_script, values_in, wait_for_live_bytes
+from support import KIB, MIB, PATIENCE_S, finish, kept, run_script, start, values_in, wait_for_live_bytes
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -181,12 +180,15 @@ def test_a_dataset_that_cannot_be_pickled_gives_that_error():
         iter(load([threading.Lock()], multiprocessing_context="forkserver"))
 
 
-def test_a_forked_child_that_drops_the_iterator_leaves_the_workers_alone():
-    batches = iter(load(range(8)))
-    if not (pid := os.fork()):
-        del batches
-        os._exit(0)
-    os.waitpid(pid, 0)
+def test_a_forked_child_leaves_its_parents_workers_alone(fork):
+    def in_child():
+        with pytest.raises(RuntimeError, match="another process"):
+            next(batches)
+        batches.__del__()
+        assert list(loader) == list(range(8))
+
+    batches = iter(loader := load(range(8), persistent_workers=True))
+    finish(start(fork, in_child))
     assert (list(batches), restarts()) == (list(range(8)), 0)
 
 

@@ -129,6 +129,20 @@ def test_a_stream_that_cannot_resume_raises_and_goes_on_raising(dataset, words):
     assert mp.active_children() == []
 
 
+class TakesAShard(IterableDataset):
+    def __init__(self):
+        self.taken = mp.RawValue("i")
+
+    def __iter__(self):
+        self.taken.value += 1
+        return iter([1]) if self.taken.value > 1 else die()
+
+
+def test_a_stateless_stream_that_dies_before_its_first_sample_raises():
+    with pytest.raises(mp.WorkerDiedError, match="cannot be resumed"):
+        epochs(mp.DataLoader, TakesAShard(), num_workers=1)
+
+
 def test_a_stateless_stream_needs_no_worker_after_its_end():
     assert epochs(mp.DataLoader, Stateless(), (12,)) == epochs(torch.utils.data.DataLoader, Stateless())
 

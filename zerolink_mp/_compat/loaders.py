@@ -168,7 +168,7 @@ def _iterator_class(base: Any) -> Any:
             if first_iter:
                 self._workers = self._context.team.processes
                 super()._reset(loader, first_iter)
-            elif self._shutdown:  # persistent workers that failed in the last epoch
+            elif self._shutdown or self._pid != os.getpid():  # the persistent workers have failed, or are not ours
                 type(self).__init__(self, loader, self._staff)
             else:
                 with self._hold:
@@ -177,6 +177,8 @@ def _iterator_class(base: Any) -> Any:
                     super()._reset(loader, first_iter)
 
         def __next__(self) -> Any:
+            if self._pid != os.getpid():
+                raise RuntimeError("this iterator's workers belong to another process. Call iter(loader) in this one.")
             if self._undelivered is _NOTHING:
                 with self._hold:
                     if self._context.team.has_failed:

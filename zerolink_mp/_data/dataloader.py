@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._compat import loaders
+from .._memory import home
 from .._memory.fallbacks import Fallback, count_fallback
 from .._sharing.allocating import call_in_pool
 from .._tensors import devices
@@ -41,6 +42,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     __module__ = "zerolink_mp"
+    retries = _RETRIES
 
     def __init__(self, *args: Any, retries: int = _RETRIES, **keywords: Any) -> None:
         if isinstance(retries, bool) or not hasattr(retries, "__index__"):
@@ -74,8 +76,10 @@ def _staff(retries: int, loader: Any) -> tuple[loaders.Team, dict[str, Any]]:
 
     make_process = (loader.multiprocessing_context or torch.multiprocessing).Process
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+    # What is born in the pool is not pinned. A private batch is copied once, and straight into a pinned slab.
+    collate_fn = loader.collate_fn if home().settings().pin else functools.partial(call_in_pool, loader.collate_fn)
     return team.Team(make_process, loader.dataset, is_stream, retries), {
-        "collate_fn": functools.partial(call_in_pool, loader.collate_fn),
+        "collate_fn": collate_fn,
         "worker_init_fn": functools.partial(shift.prepare, loader.worker_init_fn),
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import gc
+import inspect
 import signal
 import traceback
 from collections.abc import Callable
@@ -30,7 +31,7 @@ class Notice(enum.Enum):
     """A message that answers no task. It comes with a text, or for FAULT a `Failure`."""
 
     CANNOT_RESUME = enum.auto()
-    """From here on, no successor could take over."""
+    """Why no successor could take over from here on, or None if one could again."""
     READY = enum.auto()
     WARNING = enum.auto()
     LOST = enum.auto()
@@ -44,6 +45,14 @@ class Handover(NamedTuple):
     epoch: int
 
 
+_LOST = (
+    "it came to another place than before. By the time that a sample is yielded, state_dict() must hold all that "
+    "decides which is next"
+)
+_DIFFERENT = (
+    "has resumed at the same state_dict(), but a batch that it made again differs. The dataset depends on something "
+    "that is not in its state. If that decides the order, samples may be skipped or repeated in this epoch"
+)
 _NOT_SEEN = object()
 
 _shift: _Shift
@@ -107,6 +116,12 @@ class _Shift:
             self._stream = Stream(info.dataset)
             if self._history.state is not None:
                 self._stream.load(self._history.state)
+            # Unless it is a generator, __iter__ may take samples from a source that will not give them again.
+            is_lazy = inspect.isgeneratorfunction(info.dataset.__iter__)
+            if not (self._stream.has_state or is_lazy or self.is_successor):
+                self._send(
+                    (Notice.CANNOT_RESUME, "it was in __iter__(), and has no state_dict() and load_state_dict()")
+                )
         if self._history.generators is not None:
             generators.restore(self._history.generators)
 
@@ -137,6 +152,8 @@ class _Shift:
         self._stream.begin(loaders.iterator_of(fetcher), self._history.generators)
         if self._can_resume and not self._stream.has_state:
             self._refuse("it has no state_dict() and load_state_dict(), and nor has its iterator. Give it those two")
+        elif self._can_resume and not self._is_ready:
+            self._send((Notice.CANNOT_RESUME, None))
 
     def _refuse(self, reason: str) -> None:
         self._can_resume = False
@@ -180,11 +197,9 @@ class _Shift:
             if same_batch and mark is not None and mark.snapshot is not None:
                 same_batch, same_state = self._stream.compare(data, mark.snapshot)
             if not same_batch and not same_state:
-                self.give_up(Notice.LOST, "it came to another place than before. Its state_dict() must hold all that "
-                             "decides which sample is next, by the time that a sample is yielded")  # fmt: skip
+                self.give_up(Notice.LOST, _LOST)
             if not same_batch:
-                self._send((Notice.WARNING, "has resumed at the same state_dict(), but a batch that it made again "
-                            "differs. The dataset depends on something that is not in its state"))  # fmt: skip
+                self._send((Notice.WARNING, _DIFFERENT))
         if mark is not None:
             generators.restore(mark.generators)
 
