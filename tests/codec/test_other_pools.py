@@ -171,3 +171,22 @@ def test_a_worker_forwards_it_and_exits(outsider, fork, owner_keeps_it):
     if owner_keeps_it:
         arrived.fill_(9)
         assert outsider.call(support.read, "tensor") == [9]
+
+
+def publish_and_drop(name):
+    make("viewed")
+    mp.Topic(name).publish(kept["tensor"])
+    support.fill("tensor", 6)
+    drop()
+
+
+def test_each_subscriber_gets_the_same_memory_and_a_late_one_the_spare_copy(stranger, name):
+    topic = mp.Topic(name)
+    first, second = topic.subscribe(), topic.subscribe()
+    stranger.call(publish_and_drop, name)
+    assert values_in(first.get_nowait().add_(1)) == [7]
+    assert stranger.call(live_bytes) == MIB
+    assert values_in(second.get_nowait()) == [7]
+    kill(stranger.process)
+    mp.empty_cache()
+    assert values_in(topic.subscribe().get_nowait()) == [5]
