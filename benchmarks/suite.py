@@ -19,15 +19,16 @@ from zerolink_mp._cli.bench.rows import (
 
 FASTER_FIFO = Contestant("faster-fifo", "peers.fifo:FasterFifo")
 ICEORYX2 = Contestant("iceoryx2", "peers.iceoryx:Iceoryx2")
+PYZMQ = Contestant("pyzmq", "peers.zeromq:ZeroMQ")
 RAY = Contestant("ray", "peers.ray_actor:Ray", own_workloads="peers.ray_actor", single_round=True)
 LIMIT = Contestant("limit", "workloads.transports:Transport", own_workloads="peers.limit")
 STANDARD = Contestant("multiprocessing", "workloads.transports:Transport")
 PEBBLE = Contestant("pebble", "peers.executors:Pebble")
 LOKY = Contestant("loky", "peers.executors:Loky")
 
-CONTESTANTS = (OURS, TORCH, STANDARD, FASTER_FIFO, ICEORYX2, RAY, PEBBLE, LOKY, LIMIT)
+CONTESTANTS = (OURS, TORCH, STANDARD, FASTER_FIFO, ICEORYX2, PYZMQ, RAY, PEBBLE, LOKY, LIMIT)
 # Each of these has the name of the distribution that it needs.
-PEERS = (FASTER_FIFO, ICEORYX2, RAY, PEBBLE, LOKY)
+PEERS = (FASTER_FIFO, ICEORYX2, PYZMQ, RAY, PEBBLE, LOKY)
 
 _ONLY_OURS = (OURS.name,)
 _QUEUES = (OURS.name, TORCH.name, FASTER_FIFO.name)
@@ -68,10 +69,37 @@ def _collation(collate: str, label: str) -> Row:
     return Row(f"loader-{collate}", "extra_workloads.collation:second_epoch", figures, {"collate": collate})
 
 
+def _broadcast(name: str, size_mib: int) -> Row:
+    label = f"Topic, {size_mib} MiB tensors to 4 readers"
+    figures = Figure(f"{label}, one at a time", "in_turn"), Figure(f"{label}, flat out", "flat_out")
+    parameters = {"size_bytes": size_mib * MIB, "depth": SHORT_QUEUE, "readers": 4}
+    return Row(name, "extra_workloads.serving:broadcast", figures, parameters, (OURS.name, ICEORYX2.name, PYZMQ.name))
+
+
+def _loop_round_trip(name: str, label: str, size_bytes: int) -> Row:
+    figures = (Figure(f"Round trip from an event loop, {label}"),)
+    parameters = {"size_bytes": size_bytes, "depth": SHORT_QUEUE}
+    return Row(name, "extra_workloads.serving:loop_round_trip", figures, parameters, (OURS.name, PYZMQ.name))
+
+
 ROWS = (
     *(replace(row, contestants=(*_TRANSPORTS, LIMIT.name)) for row in STREAMS),
     Row(
         "round-trip", "extra_workloads.latency:round_trip", (Figure("Round trip, 4 KiB"),), _SMALL_TENSORS, _TRANSPORTS
+    ),
+    _broadcast("topic-1m", 1),
+    _broadcast("topic-16m", 16),
+    _loop_round_trip("loop-4k", "4 KiB", 4 * KIB),
+    _loop_round_trip("loop-1m", "1 MiB", MIB),
+    Row(
+        "loop-stall",
+        "extra_workloads.serving:loop_stall",
+        tuple(
+            Figure(f"Longest stall of the loop in {call}_async, 128 MiB {kind}", f"{call}_{kind}")
+            for call, kind in (("put", "tensor"), ("put", "array"), ("get", "array"))
+        ),
+        {"size_bytes": 128 * MIB},
+        _ONLY_OURS,
     ),
     _born_stream("use-pool-1m", 1),
     _born_stream("use-pool-16m", 16),

@@ -6,7 +6,7 @@ import torch
 
 from . import _memory
 from ._base import tracing
-from ._codec import arrays, attributes, encoding, parts, routes, standard
+from ._codec import arrays, attributes, encoding, kinds, parts, routes, standard
 from ._compat import hooks, storages
 from ._tensors import devices, files, kind, rebuild, sending
 
@@ -40,6 +40,7 @@ def _use_pool() -> multiprocessing.context.BaseContext:
     standard.install()
     queues.install()
     sent_queues.install()
+    kinds.free_buffers = storages.free_without_gil
     routes.find = worker.find_route
     hooks.follow_profiler(tracing.follow_mirror)
     hooks.exempt_from_compiler(attributes, encoding, parts, standard, files, rebuild, sending)

@@ -79,6 +79,8 @@ bool zl_queue_is_full(zl_port_t *port);
 bool zl_queue_looks_ready(zl_port_t *port, zl_event_t event); /* a hint, read without the lock */
 uint32_t zl_queue_epoch(zl_port_t *port, zl_event_t event);
 void zl_queue_wait(zl_port_t *port, zl_event_t event, uint32_t epoch, uint64_t timeout_ns);
+/* For a thread with other work to do: spins very briefly, unless that has lately been in vain. It never yields. */
+bool zl_queue_linger(zl_port_t *port, uint32_t epoch);
 /* Waits for ZL_READABLE with no time limit. A death can lose a wake-up, so this is only for a queue whose users are
  * watched by a process that calls zl_queue_rouse(), which wakes every reader, after each death. */
 void zl_queue_sleep(zl_port_t *port, uint32_t epoch);

@@ -10,6 +10,7 @@
 enum {
     RECHECK_NS = 50 * 1000 * 1000, /* we may never be woken, if a process is killed at the wrong moment */
     SPIN_NS = 150 * 1000,
+    LINGER_NS = 60 * 1000,
     POLL_NS = 20 * 1000,
     POLLS_PER_CLOCK = 32,
     LONE_YIELD_NS = 2000,
@@ -249,6 +250,19 @@ static bool poll_epoch(_Atomic uint64_t *word, uint32_t epoch, uint64_t until_ns
     return true;
 }
 
+static bool takes_rest(zl_port_t *port) {
+    uint32_t rests_left = port->rests_left;
+    if (rests_left) port->rests_left = rests_left - 1;
+    return rests_left;
+}
+
+bool zl_queue_linger(zl_port_t *port, uint32_t epoch) {
+    if (takes_rest(port)) return false;
+    bool changed = poll_epoch(&queue_of(port)->events[ZL_READABLE], epoch, zl_now_ns() + LINGER_NS);
+    port->rests_left = port->rests = changed ? 0 : (uint32_t)zl_min(2 * port->rests + 1, MOST_RESTS);
+    return changed;
+}
+
 /* Waits for a moment without sleeping, and returns true if the epoch has passed.
  *
  * It yields as it spins. If the other side shares our core, it then runs at once, and since both stay runnable the
@@ -259,11 +273,7 @@ static bool poll_epoch(_Atomic uint64_t *word, uint32_t epoch, uint64_t until_ns
  * Each spin that fails doubles the number of rests: waits that skip the spin. A yield that gave a whole time slice to
  * some busy process costs far more than a sleep, so after one the rests may grow much further. */
 static bool spin(zl_port_t *port, _Atomic uint64_t *word, uint32_t epoch, uint64_t timeout_ns) {
-    uint32_t rests_left = port->rests_left;
-    if (rests_left) {
-        port->rests_left = rests_left - 1;
-        return false;
-    }
+    if (takes_rest(port)) return false;
     uint64_t start_ns = zl_now_ns(), now_ns = start_ns, end_ns = start_ns + zl_min(timeout_ns, SPIN_NS);
     bool changed;
     while (!(changed = port->has_core ? poll_epoch(word, epoch, now_ns + POLL_NS) : (uint32_t)*word != epoch) &&

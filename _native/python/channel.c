@@ -537,6 +537,12 @@ static PyObject *poll_for_message(channel_t *channel, PyObject *timeout) {
     Py_RETURN_FALSE;
 }
 
+/* Whether a message seems to be there, or comes within microseconds, as a quick server's answer does. */
+static PyObject *linger(channel_t *channel, PyObject *Py_UNUSED(none)) {
+    uint32_t epoch = zl_queue_epoch(&channel->port, ZL_READABLE);
+    return PyBool_FromLong(zl_queue_looks_ready(&channel->port, ZL_READABLE) || zl_queue_linger(&channel->port, epoch));
+}
+
 /* The count of unfinished tasks may have come down to 0 and risen again while we slept, which also ends a join. */
 static zl_status_t has_finished(channel_t *channel, void *finishes_before) {
     bool finished =
@@ -736,6 +742,7 @@ int zl_install_channels(PyObject *module) {
         {"claim", (PyCFunction)claim, METH_O, NULL},
         {"finish", ZL_FAST(finish)},
         {"poll", (PyCFunction)poll_for_message, METH_O, NULL},
+        {"linger", (PyCFunction)linger, METH_NOARGS, NULL},
         {"join", (PyCFunction)join, METH_NOARGS, NULL},
         {"task_done", (PyCFunction)task_done, METH_NOARGS, NULL},
         {"length", (PyCFunction)length, METH_NOARGS, NULL},

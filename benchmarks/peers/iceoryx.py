@@ -1,6 +1,7 @@
 """iceoryx2: fixed-size samples, one copy into the loaned sample, and a receiver that polls."""
 
 import ctypes
+import os
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -18,11 +19,12 @@ _assume_init = getattr(iox2.SampleMutUninit, "__assume_init")
 
 
 class _Channel:
-    def __init__(self, config: Any, size_bytes: int, depth: int) -> None:
+    def __init__(self, config: Any, size_bytes: int, depth: int, readers: int = 1) -> None:
         self._config = config
         self._name = uuid.uuid4().hex
         self._size_bytes = size_bytes
         self._depth = depth
+        self._readers = readers
         self._view_at = view_maker(size_bytes)
 
     def _service(self) -> Any:
@@ -33,7 +35,7 @@ class _Channel:
             .publish_subscribe(ctypes.c_uint8 * self._size_bytes)
             .payload_alignment(iox2.Alignment.new(64))
             .max_publishers(1)
-            .max_subscribers(1)
+            .max_subscribers(self._readers)
             .history_size(0)
             .subscriber_max_buffer_size(self._depth)
             .enable_safe_overflow(False)
@@ -60,7 +62,13 @@ class _Channel:
                 pass
             return sample
 
-        return get
+        def get_in_a_crowd() -> Any:
+            """Readers that only spun would keep the publisher from the cores."""
+            while (sample := receive()) is None:
+                os.sched_yield()
+            return sample
+
+        return get if self._readers == 1 else get_in_a_crowd
 
     def bytes_of(self, sample: Any) -> ctypes.Array[ctypes.c_char]:
         return self._view_at(sample.payload_ptr)
@@ -78,6 +86,9 @@ class Iceoryx2(Transport):
 
     def channel(self, payload: NewTensor, depth: int) -> _Channel:
         return _Channel(self._config, payload.size_bytes, depth)
+
+    def topic(self, payload: NewTensor, depth: int, readers: int) -> _Channel:
+        return _Channel(self._config, payload.size_bytes, depth, readers)
 
     def close(self) -> None:
         for segment in Path("/dev/shm").glob(f"{self._prefix}*"):

@@ -78,6 +78,27 @@ def test_waiting_does_not_poll(make_queue):
     assert full.get_nowait() == "second"
 
 
+@pytest.mark.parametrize("call", ["get", "put"])
+def test_task_whose_queue_is_always_ready_lets_others_run(call):
+    queue = mp.Queue()
+
+    async def work():
+        while True:
+            if call == "get":
+                queue.put(0)
+                await queue.get_async()
+            else:
+                await queue.put_async(0)
+                queue.get()
+
+    async def main():
+        task = asyncio.create_task(work())
+        await let_others_run()
+        await cancel(task)
+
+    run(main())
+
+
 LARGE = {
     "tensor": lambda: torch.arange(MIB),
     "from numpy": lambda: torch.from_numpy(np.arange(MIB)),

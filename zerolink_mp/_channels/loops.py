@@ -12,37 +12,78 @@ import functools
 import gc
 import queue
 import threading
-import weakref
+import time
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from .._base import handlers
 from .._base.extension import lib, native
-from .._codec import Message, encode_in_parts, out_of_band
+from .._codec import Message, encode_in_parts, kinds, out_of_band
 
 _T = TypeVar("_T")
 
 _INLINE_BYTES = 3 << 19  # such a copy takes under a millisecond, even into new pages
 _INLINE_OBJECTS = 2000
 _RECLAIM_SECONDS = 0.05
+_BUSY_SECONDS = 0.0005  # calls that need not wait let other tasks run this often
+_NOTHING: Any = object()
+_BUFFERS = bytes | bytearray | str
 _SCALARS = frozenset({type(None), bool, int, float})
 
 
-class _Turn(asyncio.Lock):
+_Key = tuple[asyncio.AbstractEventLoop, object, str]
+_turns: dict[_Key, _Turn] = {}
+
+
+class _Thread(threading.local):
+    pause_at = 0.0
+
+
+_thread = _Thread()
+
+
+class _Turn:
     """A loop watches a descriptor for one waiter only, so the others line up here."""
 
-    waiter: asyncio.Future[None] | None = None
+    def __init__(self, key: _Key) -> None:
+        self._key, self._lock, self._users = key, asyncio.Lock(), 0
+        self.waiter: asyncio.Future[None] | None = None
 
+    async def __aenter__(self) -> _Turn:
+        self._users += 1
+        try:
+            await self._lock.acquire()
+        except BaseException:
+            self._leave()
+            raise
+        return self
 
-_turns: weakref.WeakValueDictionary[tuple[asyncio.AbstractEventLoop, object, str], _Turn]
-_turns = weakref.WeakValueDictionary()
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+        self._leave()
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            del _turns[self._key]
 
 
 def _turn(channel: object, purpose: str) -> _Turn:
     if (turn := _turns.get(key := (asyncio.get_running_loop(), channel, purpose))) is None:
-        turn = _turns[key] = _Turn()
+        turn = _turns[key] = _Turn(key)
     return turn
+
+
+def _may_go_ahead(channel: native.Channel, purpose: str) -> bool:
+    return time.monotonic() < _thread.pause_at and (asyncio.get_running_loop(), channel, purpose) not in _turns
+
+
+async def _pause_if_due() -> None:
+    """Otherwise a task whose queue is always ready would starve the others, and could not be cancelled."""
+    if time.monotonic() >= _thread.pause_at:
+        await asyncio.sleep(0)
+        _thread.pause_at = time.monotonic() + _BUSY_SECONDS
 
 
 def _wake(waiter: asyncio.Future[None] | None) -> None:
@@ -52,9 +93,8 @@ def _wake(waiter: asyncio.Future[None] | None) -> None:
 
 def rouse(channel: native.Channel) -> None:
     """Has those who wait for a message look again. Any thread may call it."""
-    for reference in _turns.valuerefs():
-        loop, wanted, _ = reference.key  # type: ignore[attr-defined]
-        if wanted is channel and (turn := reference()) is not None:
+    for (loop, wanted, _), turn in _turns.copy().items():
+        if wanted is channel:
             with contextlib.suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(lambda turn: _wake(turn.waiter), turn)
 
@@ -67,6 +107,7 @@ async def _wait(channel: native.Channel, turn: _Turn, for_room: bool) -> None:
     timer = loop.call_later(_RECLAIM_SECONDS, _wake, waiter) if channel.has_had_claims else None
     try:
         await waiter
+        _thread.pause_at = time.monotonic() + _BUSY_SECONDS
     finally:
         (loop.remove_writer if for_room else loop.remove_reader)(bell)
         if timer is not None:
@@ -121,25 +162,40 @@ async def _open_large(channel: native.Channel, message: native.Lease) -> Any:
         del message  # a traceback would keep it
 
 
+def _take(channel: native.Channel) -> Any:
+    try:
+        return channel[:_INLINE_BYTES]
+    except queue.Empty:  # another process was first, or has the pool's lock
+        return _NOTHING
+
+
+def _is_unopened(item: object) -> bool:
+    return type(item) is native.Lease and item.kind == lib.ZL_MESSAGE
+
+
 async def get(channel: native.Channel) -> Any:
-    async with (turn := _turn(channel, "get")):
-        while True:
-            if not channel.poll(0):
-                await _wait(channel, turn, False)
-            try:
-                item = channel[:_INLINE_BYTES]
-            except queue.Empty:
-                await asyncio.sleep(0)  # another process was first, or has the pool's lock
-                continue
-            if type(item) is native.Lease and item.kind == lib.ZL_MESSAGE:
-                opening, item = _open_large(channel, item), None
-                return await opening
+    item = _NOTHING
+    if _may_go_ahead(channel, "get") and channel.linger():
+        item = _take(channel)
+        if item is not _NOTHING and not _is_unopened(item):
             return item
+    # With an item in hand there is nobody in line, so this does not wait.
+    async with _turn(channel, "get") as turn:
+        while item is _NOTHING:
+            if channel.poll(0):
+                await _pause_if_due()
+            else:
+                await _wait(channel, turn, False)
+            item = _take(channel)
+        if not _is_unopened(item):
+            return item
+        opening, item = _open_large(channel, item), None
+        return await opening
 
 
 def _bytes_to_copy(obj: Any, pool: int) -> int | None:
     """For a buffer, an array or a tensor. None for anything else."""
-    if isinstance(obj, bytes | bytearray | str):
+    if isinstance(obj, _BUFFERS):
         return len(obj)
     if hasattr(cls := type(obj), "untyped_storage"):
         try:
@@ -154,6 +210,8 @@ def _bytes_to_copy(obj: Any, pool: int) -> int | None:
 
 def _is_quick(obj: object, pool: int) -> bool:
     """Whether sending the item copies little. It is a guess, since an object may pickle other than what it holds."""
+    if (size := _bytes_to_copy(obj, pool)) is not None:
+        return size <= _INLINE_BYTES
     found, seen, nbytes = [obj], set(), 0
     for each in found:
         if type(each) in _SCALARS or id(each) in seen:
@@ -188,7 +246,7 @@ async def _pack_in_thread(channel: native.Channel, obj: object, message: Message
         return await _in_thread(pack)
     finally:
         if old_buffers:  # giving them back to the kernel takes about as long as the copy
-            threading.Thread(target=old_buffers.clear, name="zerolink_mp").start()
+            threading.Thread(target=kinds.free_buffers, args=(old_buffers,), name="zerolink_mp").start()
 
 
 async def _until_sent(channel: native.Channel, turn: _Turn, send: Callable[[], _T]) -> _T:
@@ -199,9 +257,15 @@ async def _until_sent(channel: native.Channel, turn: _Turn, send: Callable[[], _
             await _wait(channel, turn, True)
 
 
+def may_put_now(channel: native.Channel, obj: object) -> bool:
+    is_free = _may_go_ahead(channel, "put") and channel.length() < channel.capacity
+    return is_free and _is_quick(obj, channel.lease.pool)
+
+
 async def put(channel: native.Channel, obj: object) -> None:
     pool = channel.lease.pool
-    async with (turn := _turn(channel, "put")):
+    async with _turn(channel, "put") as turn:
+        await _pause_if_due()
         # Wait before pickling, which can have effects, such as handing out a descriptor.
         while channel.length() >= channel.capacity:
             await _wait(channel, turn, True)

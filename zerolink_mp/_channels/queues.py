@@ -21,7 +21,7 @@ from .._memory.pool import MemoryPool
 from . import bells
 from .claims import Claim
 from .ends import Reader, Writer
-from .reading import Reading
+from .reading import Reading, loops_module
 
 _NOT_ASKED: Any = object()
 _UNBOUNDED = 2**31 - 1  # what the standard queue reports
@@ -149,10 +149,14 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         """As ``put()``, for asyncio. If it is cancelled, it has sent nothing. Do not change `obj` until it returns."""
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        from . import loops
-
         if self._route is _NOT_ASKED:
             self._route = routes.find(self)
+        loops = loops_module()
+        try:  # as in put(), `obj` must have no second name
+            if loops.may_put_now(self._channel, obj) and self._channel.put_if_plain(obj, 0):
+                return
+        except queue.Full:
+            pass
         await loops.put(self._channel, obj)
 
     def claim(self, block: bool = True, timeout: float | None = None) -> Claim:

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from typing import Any
 
 from .._base.extension import native
+
+
+@functools.cache
+def loops_module() -> Any:
+    """It loads on first use, and an import statement would cost a tenth of each call."""
+    from . import loops
+
+    return loops
 
 
 class Reading:
@@ -36,9 +45,7 @@ class Reading:
         """As ``get()``, for asyncio. If it is cancelled, it has taken nothing."""
         if self._closed:
             raise self._refusal()
-        from . import loops
-
-        return await loops.get(self._channel)
+        return await loops_module().get(self._channel)
 
     def fileno(self) -> int:
         """A descriptor that is readable while there is an item, for ``connection.wait`` and selectors.

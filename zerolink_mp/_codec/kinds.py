@@ -22,6 +22,8 @@ by_way: dict[str, dict[type, Reducer]] = {"send": {}, "split": {}, "store": {}}
 shortcuts: dict[type, Callable[[Any], list[Any] | None]] = {}
 classes: tuple[type, ...] = ()
 """The keys of `entries`, in a form that another thread's `register` does not change under a loop."""
+free_buffers: Callable[[list[Any]], None] = list.clear
+"""Empties a list of the memory that moved storages have left, if it can without the GIL."""
 
 _in_forking_table = False
 _yielding: set[type] = set()

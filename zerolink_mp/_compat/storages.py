@@ -1,5 +1,6 @@
 """Torch's private parts that concern storages."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -64,6 +65,25 @@ def pointer_swap() -> Any:
     swap(first, second)
     expect((second.data_ptr(), first.data_ptr()) == addresses, "two storages exchange their memory")
     return swap
+
+
+@part("put_async() stalls its loop while a large tensor's former memory is freed")
+def lazy_clone() -> Any:
+    """Makes a tensor that shares another's memory through a storage of its own, which has no Python object."""
+    clone, tensor = torch._lazy_clone, torch.ones(1, dtype=torch.uint8, device="cpu")
+    twin = clone(tensor)
+    del tensor
+    expect(twin.item() == 1, "a lazy clone keeps its memory")
+    return clone
+
+
+def free_without_gil(unused: list[torch.UntypedStorage]) -> None:
+    """Empties the list. Torch frees a storage's memory with the GIL, and a tensor's without it, if it is the last."""
+    while unused and (clone := lazy_clone()) is not None:
+        with contextlib.suppress(RuntimeError):  # the memory is not from torch's allocator
+            last = clone(torch.empty(0, dtype=torch.uint8, device="cpu").set_(unused.pop()))
+            del last
+    unused.clear()
 
 
 @part("a pooled storage cannot be resized, and a tensor must not be used after a refused out= or set_()")
