@@ -23,7 +23,8 @@ builder.set_source(
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden"],
+    # A C++ exception from torch's allocator passes through our C, which needs unwind tables on every architecture.
+    extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden", "-funwind-tables"],
     extra_link_args=["-O2", "-flto", "-pthread"],
     py_limited_api=True,
 )

@@ -90,7 +90,7 @@ static inline void zl_pause(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* `yield` takes no time on most cores, so a spin would be over at once */
 #endif
 }
 

@@ -7,6 +7,9 @@
 /* Long walks drop the lock between turns. These bound the work of one turn. */
 enum { PUNCH_PAGES = 8192, RUNS_PER_TURN = 4096, COLD_PUNCHES_PER_TURN = 64 };
 
+/* The counter of the fallback `pages_kept` in _memory/fallbacks.py. */
+enum { PAGES_KEPT = ZL_FALLBACKS + 19 };
+
 static uint64_t cached_pages(const zl_pool_t *pool) {
     return pool->header->resident_pages - pool->header->heap.used_pages;
 }
@@ -42,18 +45,28 @@ zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
 }
 
 /* Runs under the lock, so that the pages stay free. Where the kernel's pages are larger than ours, the range shrinks to
- * whole ones, because the kernel would round its end up into a neighbouring block. */
-static void punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
+ * whole ones, because the kernel would round its end up into a neighbouring block.
+ * False if this kernel cannot punch at all. The pages then stay in the cache, and nothing relies on their being 0. */
+static bool punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
     uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
     first = (uint32_t)zl_round_up(first, unit);
     end -= end % unit;
-    if (first >= end ||
-        !zl_punch(pool, pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)(end - first) * ZL_PAGE_BYTES))
-        return;
+    if (first >= end) return true;
+    if (!zl_punch(pool, pool->data + (uint64_t)first * ZL_PAGE_BYTES, (uint64_t)(end - first) * ZL_PAGE_BYTES))
+        return errno != ENOSYS && errno != EOPNOTSUPP && errno != EPERM && errno != EACCES && errno != EINVAL;
     zl_set_resident(pool, (zl_range_t){first, end - first}, false);
     /* The pages are all in one free run, so only the first can have a record that matters. */
     zl_punch(pool, &pool->pages[first + 1], (end - first - 1) * sizeof *pool->pages);
+    return true;
 }
+
+/* Returns the page at which to end the walk. */
+static uint32_t give_up_punching(zl_pool_t *pool) {
+    zl_count(pool, PAGES_KEPT, 1);
+    return pool->space_pages;
+}
+
+static bool has_given_up_punching(const zl_pool_t *pool) { return pool->members[pool->member].counters[PAGES_KEPT]; }
 
 /* One turn of a trim. It spares the first `keep_pages` of the cache, since the allocator comes to low pages first, and
  * punches the rest. Returns the page at which to go on. */
@@ -64,9 +77,8 @@ static uint32_t trim_some(zl_pool_t *pool, uint32_t page, uint64_t *keep_pages) 
         uint32_t resident = zl_resident_pages(pool, page, end - page);
         if (resident > *keep_pages) {
             uint32_t spared = (uint32_t)(*keep_pages / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES);
-            punch(pool, page + spared, end);
             *keep_pages = 0;
-            return end;
+            return punch(pool, page + spared, end) ? end : give_up_punching(pool);
         }
         *keep_pages -= resident;
     }
@@ -80,7 +92,7 @@ static uint32_t punch_some(zl_pool_t *pool, uint32_t page, uint32_t stop) {
         if (!zl_is_free_until(pool, page, &end)) continue;
         end = (uint32_t)zl_min(end, zl_min(page + PUNCH_PAGES, stop));
         bool resident = zl_resident_pages(pool, page, end - page);
-        punch(pool, page, end);
+        if (!punch(pool, page, end)) return give_up_punching(pool);
         if (resident || ++punches == COLD_PUNCHES_PER_TURN) return end;
     }
     return page;
@@ -114,7 +126,7 @@ static zl_status_t unlock_and_trim(zl_pool_t *pool, bool may_wait) {
     zl_commit(pool);
     if (pool->header->to_free) zl_finish_freeing(pool);
     uint64_t room = cache_room_pages(pool), reserved = pool->header->settings.reserved_bytes / ZL_PAGE_BYTES;
-    bool over = cached_pages(pool) > room;
+    bool over = cached_pages(pool) > room && !has_given_up_punching(pool);
     zl_unlock(pool);
     return over ? trim_to(pool, zl_max(room - room / 4, zl_min(room, reserved)), may_wait) : ZL_OK;
 }

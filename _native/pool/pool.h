@@ -43,6 +43,9 @@ int zl_descriptor_for_child(const zl_pool_t *pool); /* if the file has a path, t
 void zl_replace_descriptor(zl_pool_t *pool, int fd);
 uint64_t zl_file_offset(const zl_pool_t *pool, uint32_t block);
 
+/* kernel.c. Why a pool in this file would be unsafe on this kernel, or NULL. It takes no lock. */
+const char *zl_kernel_fault(int fd);
+
 /* registry.c. A pool stays mapped while it has a use, or while this process has unread tickets in its outbox. */
 void zl_use_pool(zl_pool_t *pool);
 void zl_unuse_pool(zl_pool_t *pool);

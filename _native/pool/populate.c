@@ -41,8 +41,12 @@ bool zl_reach_pages(zl_pool_t *pool, zl_range_t range) {
     return zl_reach(pool, pool->data + first * ZL_PAGE_BYTES, (end - first) * ZL_PAGE_BYTES);
 }
 
+/* The kernel's pages may be larger than ours. It rounds the end of a range up, but refuses a start that is not round.
+ * Its huge pages are then much larger too, so ours cannot be collapsed. */
 static int advise(zl_pool_t *pool, zl_range_t range, int advice) {
-    return madvise(pool->data + (uint64_t)range.first * ZL_PAGE_BYTES, (uint64_t)range.pages * ZL_PAGE_BYTES, advice);
+    uint64_t unit = (uint64_t)sysconf(_SC_PAGESIZE), start = (uint64_t)range.first * ZL_PAGE_BYTES;
+    if (advice == MADV_COLLAPSE && unit != ZL_PAGE_BYTES) return -1;
+    return madvise(pool->data + start - start % unit, start % unit + (uint64_t)range.pages * ZL_PAGE_BYTES, advice);
 }
 
 static zl_range_t pages_of(uint32_t huge_page) {

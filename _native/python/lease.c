@@ -21,10 +21,12 @@ zl_pool_t *zl_pool_from(PyObject *address) {
     return pool || PyErr_Occurred() ? pool : zl_home();
 }
 
-/* Read without the lock. Only a process that has the block can give it to another, so a count of 1 cannot be stale. */
+/* Read without the lock. Only a process that has the block can give it to another, so a count of 1 cannot be stale.
+ * It acquires, so that the caller sees all that the block's other users wrote before they let go. */
 bool zl_is_sole_user(const zl_lease_t *lease) {
     const zl_pool_t *pool = lease->pool;
-    return pool->member && pool->leases[lease->block] == 2 && ZL_PEEK(pool->blocks[lease->block].references) == 1;
+    return pool->member && pool->leases[lease->block] == 2 &&
+           ZL_RACY(__atomic_load_n(&pool->blocks[lease->block].references, __ATOMIC_ACQUIRE)) == 1;
 }
 
 void zl_copy_without_gil(void *to, const void *from, size_t size_bytes) {

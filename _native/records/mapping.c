@@ -5,7 +5,9 @@
  * reserves the rest of that place. It is the middle of the largest gap, which the kernel fills from its ends. */
 #include "records/records.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
+#include <linux/falloc.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -117,10 +119,7 @@ void zl_close_aperture(void *aperture, uint64_t size_bytes) {
     if (aperture) munmap((char *)aperture - before, before + size_bytes);
 }
 
-bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes) {
-    uint64_t unit = (uint64_t)sysconf(_SC_PAGESIZE), start = zl_round_up(offset_of(pool, address), unit);
-    uint64_t end = (offset_of(pool, address) + size_bytes) / unit * unit;
-    if (start >= end) return false;
+static bool punch_through_mapping(zl_pool_t *pool, uint64_t start, uint64_t end) {
     char *in_place = (char *)pool->header + start;
     uint64_t first = start / CHUNK_BYTES, stop = zl_round_up(end, CHUNK_BYTES) / CHUNK_BYTES;
     if (!memchr(&pool->chunks[first], UNMAPPED, stop - first)) return !madvise(in_place, end - start, MADV_REMOVE);
@@ -128,6 +127,25 @@ bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes) {
     bool punched = aperture && !madvise(aperture, end - start, MADV_REMOVE);
     zl_close_aperture(aperture, end - start);
     return punched;
+}
+
+/* It works on a copy of the descriptor. Another thread may close ours and open one of the program's files under the
+ * same number, which must not get the hole. */
+static bool punch_through_descriptor(const zl_pool_t *pool, uint64_t start, uint64_t end) {
+    int fd = pool->fd, copy = zl_is_pool_file(pool, fd) ? fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1) : -1;
+    if (copy < 0) return errno = EBADF, false;
+    int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, error = EBADF;
+    if (zl_is_pool_file(pool, copy)) error = fallocate(copy, mode, (off_t)start, (off_t)(end - start)) ? errno : 0;
+    close(copy);
+    errno = error;
+    return !error;
+}
+
+/* A sandbox may refuse MADV_REMOVE, and so does Linux after mlockall(). */
+bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes) {
+    uint64_t unit = (uint64_t)sysconf(_SC_PAGESIZE), start = zl_round_up(offset_of(pool, address), unit);
+    uint64_t end = (offset_of(pool, address) + size_bytes) / unit * unit;
+    return start < end && (punch_through_mapping(pool, start, end) || punch_through_descriptor(pool, start, end));
 }
 
 /* The middle of the largest gap between this process's mappings, or 0 if that is too small. It is aligned, because huge

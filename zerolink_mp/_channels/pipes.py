@@ -9,6 +9,7 @@ since.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import functools
@@ -154,7 +155,10 @@ class Connection(connection.Connection):
         if self._ahead_bytes < pressure.UNREAD_BYTES:
             return True
         # The scope may have items that nobody will claim, such as a killed reader's. So the kernel is asked too.
-        if not any(fcntl.ioctl(self._handle, termios.TIOCOUTQ if self._is_socket else termios.FIONREAD, bytes(4))):
+        unread = b""
+        with contextlib.suppress(OSError):  # a sandbox may refuse to say, and then waiting might never end
+            unread = fcntl.ioctl(self._handle, termios.TIOCOUTQ if self._is_socket else termios.FIONREAD, bytes(4))
+        if not any(unread):
             self._ahead_bytes = 0
             return True
         os.write(self._handle, b"")  # nothing else tells that a socket was shut down in this direction alone

@@ -239,8 +239,8 @@ class Stake:
             if (old := _found_in(fd)) is None or replace:
                 _unlink(directory, self.file + _DRAFT, self.file + _BELL)
                 self._take(_open(directory, self.file + _DRAFT, os.O_RDWR | os.O_CREAT | os.O_EXCL), pool_fd)
-                # Without this, ext4 would write the file to disk when it is renamed.
-                os.posix_fallocate(self.fd, 0, len(data))
+                with contextlib.suppress(OSError):  # it only keeps ext4 from writing the file to disk at the rename
+                    os.posix_fallocate(self.fd, 0, len(data))
                 with open(self.fd, "wb", closefd=False) as draft:
                     draft.write(data)
                 os.rename(self.file + _DRAFT, self.file, src_dir_fd=directory, dst_dir_fd=directory)

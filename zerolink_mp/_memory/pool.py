@@ -69,6 +69,7 @@ class MemoryPool:
                 return cls._from(lib.zl_create, fd, pool_id, order, ffi.new("zl_settings_t *", defaults | chosen))
             except OSError as error:
                 failure = error
+                pool_files.sweep()  # which removes the file, if it has a path
             except PoolExhaustedError as error:
                 raise OSError(errno.ENOMEM, str(error)) from None
         raise failure
@@ -79,9 +80,12 @@ class MemoryPool:
         return cls._from(lib.zl_open, fd)
 
     @classmethod
-    def _from(cls, call: Any, *arguments: object) -> "MemoryPool":
+    def _from(cls, call: Any, fd: int, *arguments: object) -> "MemoryPool":
+        if fault := lib.zl_kernel_fault(fd):
+            os.close(fd)
+            raise OSError(errno.ENOTSUP, ffi.string(fault).decode())
         pointer = ffi.new("zl_pool_t **")
-        if status := call(*arguments, pointer):
+        if status := call(fd, *arguments, pointer):
             raise error_for(status, 0, ffi.errno)
         return cls(int(ffi.cast("uintptr_t", pointer[0])))
 

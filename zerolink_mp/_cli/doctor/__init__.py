@@ -13,7 +13,7 @@ from rich.text import Text
 from ..._memory import folder
 from ..._tensors import devices
 from .. import terminal
-from . import gpu, host, sharing, trial
+from . import gpu, host, kernel, sharing, trial
 from .trial import Finding, Status
 
 SUMMARY = "Try each thing that zerolink_mp needs or uses on this machine, and say what to do about the rest."
@@ -26,6 +26,7 @@ _CHECKS = {
     "recovery": host.recovery,
     "attach": host.attach,
     "folder": sharing.folder_check,
+    "system-calls": kernel.optional_calls,
     "memory": host.memory,
     "huge-pages": host.huge_pages,
     "cuda-driver": gpu.driver,
@@ -38,7 +39,7 @@ _STYLES = {Status.OK: "green", Status.ABSENT: "dim", Status.FAILED: "bold red"}
 
 def _find_out(name: str, timeout_seconds: float) -> Finding:
     in_pool = name in ("recovery", "attach", "memory", "huge-pages")
-    needs_pool = name == "torch-internals" or (name == "folder" and not folder.shared())
+    needs_pool = name in ("torch-internals", "system-calls") or (name == "folder" and not folder.shared())
     if (in_pool and not devices.host.pools_tensors) or (needs_pool and not devices.host.has_pool):
         return Finding(Status.ABSENT, "Not tried: there is no pool for tensors.")
     return trial.run(_CHECKS[name], timeout_seconds)

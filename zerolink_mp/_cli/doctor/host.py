@@ -1,6 +1,7 @@
 """The checks that need no GPU. Each runs in a process of its own, with a new pool."""
 
 import importlib
+import mmap
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ import torch
 
 from ... import _memory, _wiring
 from ..._base.errors import PoolExhaustedError
+from ..._base.extension import lib
 from ..._base.settings import flag_from_environment, format_size
 from ..._compat import probe
 from ..._memory import discovery, folder, machine
@@ -58,7 +60,7 @@ def pool() -> Finding:
         cause = str(error).rstrip(".")
         if folder.VARIABLE in cause:
             return Finding(Status.FAILED, f"No pool can be made, so this is torch.multiprocessing: {cause}.")
-    remedy = "Mount /proc, allow memfd_create, and raise ulimit -v and -f. Or set ZEROLINK_DISABLE=1 to do without."
+    remedy = "Mount /proc, allow the system calls, and raise ulimit -v and -f. Or set ZEROLINK_DISABLE=1 to do without."
     return Finding(Status.FAILED, f"No pool can be made, so this is torch.multiprocessing: {cause}.", remedy)
 
 
@@ -181,7 +183,8 @@ def memory() -> Finding:
     del tensor
     empty_cache()
     if filled_bytes - _file_bytes() < nbytes // 2:  # not all of it, since the records may have grown
-        return Finding(Status.WARNING, f"The kernel does not take freed pages back. {state}", _SANDBOX_REMEDY)
+        detail = f"The kernel does not take freed pages back, so the pool stays at its peak size. {state}"
+        return Finding(Status.WARNING, detail, "Leave the job room for that peak, or lower it with ZEROLINK_LIMIT.")
     if limit > capacity:
         detail = f"A full pool would be killed for lack of memory before it reached its limit. {state}"
         return Finding(Status.WARNING, detail, f"Set ZEROLINK_LIMIT below {format_size(capacity)}, or unset it.")
@@ -213,6 +216,8 @@ def huge_pages() -> Finding:
     if _huge_bytes_at(tensor.data_ptr()):
         return Finding(Status.OK, "The kernel backs the pool with huge pages.")
     switch = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    if mmap.PAGESIZE > lib.ZL_PAGE_BYTES:
+        return Finding(Status.ABSENT, f"Not used: this kernel's own pages have {format_size(mmap.PAGESIZE)}.")
     if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 1):
         remedy = f"Use Linux 6.1 or later; this is {os.uname().release}."
     elif re.search(r"^THP_enabled:\s*0", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE):
