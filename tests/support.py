@@ -29,8 +29,6 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Long enough that only a hang reaches it, even on a loaded machine.
 PATIENCE_S = 40
 PR_SET_PDEATHSIG = 1
-# Before torch 2.12, only a storage with a single user can move into the pool.
-CAN_SWAP_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
 def wait_until(condition, timeout=PATIENCE_S, *, describe=None):

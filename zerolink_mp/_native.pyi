@@ -168,7 +168,9 @@ def discard_unread(channel: Channel, /) -> None: ...
 moving: dict[torch.UntypedStorage, int]
 
 def bind(**hooks: object) -> None: ...
-def bind_tensors(dlpack_exchange_api: object, dtypes: tuple[tuple[torch.dtype, int, int], ...], /) -> None:
+def bind_tensors(
+    dlpack_exchange_api: object, dtypes: tuple[tuple[torch.dtype, int, int], ...], own_references: int, /
+) -> None:
     """Each dtype of a plain tensor comes with its DLPack type code and its item size."""
 
 def try_dlpack(dlpack_exchange_api: object, /) -> tuple[torch.Tensor, int]:
@@ -235,7 +237,9 @@ def bind_resizing(flag_offset: int, allocator_offset: int, allocator: int, /) ->
 def bind_gpu_allocator(allocator: int, /) -> None:
     """Makes the GPU storages over blocks resizable from now on. Call `bind_resizing` first."""
 
-def exchange_bytes(first_address: int, second_address: int, count: int, /) -> None: ...
+def swap_fields(offset: int, first: torch.UntypedStorage, second: torch.UntypedStorage, /) -> None: ...
+def read_use_count(address: int, /) -> int: ...
+def dlpack_table_over(from_capsule: Callable[[Any], torch.Tensor], tensor_base: type, /) -> object: ...
 def make_resizable(storage: torch.UntypedStorage, /) -> None:
     """Lets torch resize a host storage into private memory. It does nothing before `bind_resizing`."""
 

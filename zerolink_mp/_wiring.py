@@ -22,7 +22,7 @@ def _load_cuda(name: str) -> devices.Device:
 def _pool_tensors() -> None:
     from ._tensors import addresses, host, patches
 
-    if storages.dlpack_table() is None or storages.storage_identity() is None:
+    if storages.any_dlpack() is None or storages.storage_identity() is None:
         devices.choose(host.HostMemory())
         return
     devices.choose(host.Host(), cuda=lambda: _load_cuda("cuda"), pinned=lambda: _load_cuda("pinned"))

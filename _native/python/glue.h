@@ -124,6 +124,9 @@ PyObject *zl_ask(zl_question_t *question, PyObject *object);
 PyObject *zl_call_one(PyObject *function, PyObject *argument);
 PyObject *zl_call_on_address(PyObject *function, uintptr_t address);
 
+/* capsules.c */
+int zl_install_capsules(PyObject *module);
+
 /* lease.c. A Lease object is one lease on a block and one use of its pool. */
 typedef struct zl_lease {
     PyObject_HEAD

@@ -1,4 +1,4 @@
-/* Letting torch resize a storage over a block.
+/* The fields of a storage's C++ object. Chiefly, letting torch resize a storage over a block.
  *
  * Torch resizes any storage that has a flag and an allocator: it allocates, copies, and drops the old memory, which for
  * a block ends the lease. One that comes from DLPack has neither, and no call sets them, so they are written where
@@ -28,15 +28,24 @@ static PyObject *bind_gpu_allocator(PyObject *Py_UNUSED(module), PyObject *args)
     return PyArg_ParseTuple(args, "K", &gpu_allocator) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* For a torch that has no call for this. It runs no Python, so no other Python thread sees half of it. */
-static PyObject *exchange_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long long first, second;
-    unsigned char count, saved[UCHAR_MAX];
-    if (!PyArg_ParseTuple(args, "KKb", &first, &second, &count)) return NULL;
-    memcpy(saved, (void *)(uintptr_t)first, count);
-    memcpy((void *)(uintptr_t)first, (void *)(uintptr_t)second, count);
-    memcpy((void *)(uintptr_t)second, saved, count);
+/* swap_fields(offset, first, second), for a torch that has no call for this. It exchanges two storages' address,
+ * deleter and deleter's argument. It runs no Python meanwhile, so no other Python thread sees half of it. */
+static PyObject *swap_fields(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    int64_t offset = zl_expect_arguments(count, 3) ? PyLong_AsLong(args[0]) : -1;
+    int64_t first = offset == -1 ? -1 : zl_take_integer(ZL_ASK(args[1], _cdata));
+    int64_t second = first == -1 ? -1 : zl_take_integer(ZL_ASK(args[2], _cdata));
+    if (second == -1) return NULL;
+    void *saved[3], *ones = (void *)(uintptr_t)(first + offset), *others = (void *)(uintptr_t)(second + offset);
+    memcpy(saved, ones, sizeof saved);
+    memmove(ones, others, sizeof saved);
+    memcpy(others, saved, sizeof saved);
     Py_RETURN_NONE;
+}
+
+/* Likewise. The count of strong references follows the C++ object's pointer to its methods. */
+static PyObject *read_use_count(PyObject *Py_UNUSED(module), PyObject *address) {
+    const uint32_t *fields = PyLong_AsVoidPtr(address);
+    return fields ? PyLong_FromUnsignedLong(ZL_PEEK(fields[2])) : PyErr_Format(PyExc_ValueError, "not a storage");
 }
 
 static PyObject *make_resizable(PyObject *Py_UNUSED(module), PyObject *storage) {
@@ -47,7 +56,8 @@ int zl_install_resizing(PyObject *module) {
     static PyMethodDef functions[] = {
         {"bind_resizing", bind_resizing, METH_VARARGS, NULL},
         {"bind_gpu_allocator", bind_gpu_allocator, METH_VARARGS, NULL},
-        {"exchange_bytes", exchange_bytes, METH_VARARGS, NULL},
+        {"swap_fields", ZL_FAST(swap_fields)},
+        {"read_use_count", read_use_count, METH_O, NULL},
         {"make_resizable", make_resizable, METH_O, NULL},
         {0},
     };

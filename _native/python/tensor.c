@@ -9,6 +9,7 @@ static struct dtype {
     unsigned char dlpack_code, item_bytes;
 } dtypes[MAX_DTYPES];
 static uint16_t dtype_count;
+static Py_ssize_t own_references; /* how many torch itself has to the Python object of a tensor's storage */
 
 /* A table may lead to older ones, for callers that know only an older major version. */
 static const dl_exchange_t *exchange_in(PyObject *capsule) {
@@ -41,7 +42,8 @@ static PyObject *try_dlpack(PyObject *Py_UNUSED(module), PyObject *capsule) {
 
 static PyObject *bind_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *rows;
-    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &rows) || !(zl_exchange = exchange_in(capsule)))
+    if (!PyArg_ParseTuple(args, "OO!n", &capsule, &PyTuple_Type, &rows, &own_references) ||
+        !(zl_exchange = exchange_in(capsule)))
         return NULL;
     for (dtype_count = 0; dtype_count < zl_min(MAX_DTYPES, (uint64_t)PyTuple_Size(rows)); dtype_count++) {
         struct dtype *row = &dtypes[dtype_count];
@@ -95,10 +97,9 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
 }
 
 /* Whether the storage will be freed with this temporary tensor. If so, torch counts two users of it: the tensor, and
- * the storage's own Python object. That object in turn has two references: ours, and one that torch keeps while the
- * storage has other users. */
+ * the storage's own Python object. That object in turn has our reference, and those of torch itself. */
 static int dies_with(PyObject *tensor, PyObject *storage) {
-    if (!zl_hooks.use_count || Py_REFCNT(storage) > 2) return 0;
+    if (!zl_hooks.use_count || Py_REFCNT(storage) > 1 + own_references) return 0;
     int64_t users = zl_take_integer(ZL_ASK(tensor, _use_count));
     if (users != 1) return users < 0 ? -1 : 0;
     PyObject *implementation = ZL_ASK(storage, _cdata);

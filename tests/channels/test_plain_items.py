@@ -8,9 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import CAN_SWAP_STORAGE, address, mp
-
-needs_swap = pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="a storage with two users cannot move")
+from support import address, mp
 
 leaves = (
     st.none()
@@ -145,8 +143,7 @@ def over_a_kept_storage(queue):
 
 @pytest.mark.parametrize(
     "send",
-    [by_partial, by_unpacking, by_map, by_keyword, as_gradient, inside_a_kept_list]
-    + [pytest.param(send, marks=needs_swap) for send in (as_alias, over_a_kept_storage)],
+    [by_partial, by_unpacking, by_map, by_keyword, as_gradient, inside_a_kept_list, as_alias, over_a_kept_storage],
 )
 def test_a_tensor_that_can_be_seen_again_is_never_taken_for_a_temporary(send):
     queue = mp.Queue()
@@ -158,7 +155,6 @@ def test_a_tensor_that_can_be_seen_again_is_never_taken_for_a_temporary(send):
     assert kept.tolist() == [7] * 4
 
 
-@needs_swap
 def test_two_temporaries_over_one_storage_stay_together():
     def pair():
         tensor = torch.zeros(4)

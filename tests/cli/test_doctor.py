@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 from report_support import command
-from support import CAN_SWAP_STORAGE, MIB, is_running, stay, wait_until
+from support import MIB, is_running, stay, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._cli.doctor import trial
@@ -36,7 +36,7 @@ def test_a_sound_machine_with_no_gpu_is_healthy():
     status, checks = doctor()
     assert status == 0, checks
     assert {checks[name]["status"] for name in ("pool", "transfer", "recovery", "attach")} == {"ok"}
-    assert checks["torch"]["status"] == ("ok" if CAN_SWAP_STORAGE else "fallback")
+    assert checks["torch"]["status"] == "ok"
     assert torch.__version__ in checks["torch"]["detail"]
     assert {checks[name]["status"] for name in ("cuda-vmm", "cuda-streams", "cuda-pinning")} == {"absent"}
 
@@ -102,9 +102,9 @@ def test_memory_that_never_comes_back_fails(monkeypatch):
 
 
 def test_an_old_torch_fails(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cpu")
     status, checks = doctor("torch")
-    assert (status, checks["torch"]["remedy"]) == (1, "Install torch 2.11 or later.")
+    assert (status, checks["torch"]["remedy"]) == (1, "Install torch 2.6 or later.")
 
 
 def test_a_check_that_is_killed_is_a_finding():

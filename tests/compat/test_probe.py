@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CAN_SWAP_STORAGE, run_script
+from support import run_script
 
 from zerolink_mp._compat import probe
 
@@ -60,12 +60,13 @@ ALL, NONE = {"alone", "viewed", "batch"}, set()
 
 # The part, a change that torch itself can live with, a word of the reason, and which of the job's tensors stay pooled.
 CHANGES = [
-    ("dlpack table", "torch.Tensor.__dlpack_c_exchange_api__ = None", "Capsule", NONE),
-    ("dlpack table", NEXT_MAJOR_DLPACK, "version", NONE),
+    ("dlpack table", "torch.Tensor.__dlpack_c_exchange_api__ = None", "Capsule", ALL),
+    ("dlpack table", NEXT_MAJOR_DLPACK, "version", ALL),
+    ("dlpack capsules", "del torch._C._from_dlpack", "_from_dlpack", ALL),
     ("storage identity", "torch.UntypedStorage._new_with_weak_ptr = lambda weak: None", "weak reference", NONE),
     ("use counts", "del torch._C._storage_Use_Count", "_storage_Use_Count", ALL),
     ("use counts", "torch._C._storage_Use_Count = lambda storage: 0", "counts", ALL),
-    ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL - {"viewed"}),
+    ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL),
     ("resize fields", "torch.UntypedStorage.resizable = lambda self: False", "a flag and an allocator", ALL),
     ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
     ("lazy clone", "torch._lazy_clone = torch.zeros_like", "keeps its memory", ALL),
@@ -104,10 +105,10 @@ def test_every_part_has_a_change_here():
 def test_every_part_works_on_this_torch(name):
     warnings, pooled, doctor = run_job("", name)
     assert (warnings, doctor["status"]) == ([], "ok")
-    assert pooled == (ALL if CAN_SWAP_STORAGE else ALL - {"viewed"})
+    assert pooled == ALL
 
 
-@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="torch 2.11 needs more parts to pool a tensor")
+@pytest.mark.skipif(probe.is_before(2, 12), reason="an older torch lacks some of these parts")
 @pytest.mark.parametrize(("part", "change", "reason", "stay_pooled"), CHANGES, ids=[part for part, *_ in CHANGES])
 def test_changed_part_turns_off_only_what_needs_it(part, change, reason, stay_pooled, name):
     (warning,), pooled, doctor = run_job(change, name)

@@ -8,7 +8,6 @@ import psutil
 import pytest
 import torch
 from support import (
-    CAN_SWAP_STORAGE,
     KIB,
     MIB,
     PATIENCE_S,
@@ -95,7 +94,6 @@ def test_share_reaches_into_modules_and_containers():
     assert (weight.tolist(), weight.requires_grad) == (expected, True)
 
 
-@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="this torch cannot move a storage under its views")
 def test_share_memory_moves_a_storage_into_the_pool_with_its_views():
     tensor = torch.ones(100)
     view = tensor[10:]

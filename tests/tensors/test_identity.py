@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from support import CAN_SWAP_STORAGE, address, kept, run_script, send_to_self, values_in
+from support import address, kept, run_script, send_to_self, values_in
 
 import zerolink_mp as mp
 from zerolink_mp._memory import home, native, slabs
@@ -61,7 +61,7 @@ def test_an_array_keeps_the_block_of_a_storage_that_was_moved_out():
     assert array.tolist() == [1] * 4
 
 
-@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="this torch cannot swap the memory of two storages")
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="it came with torch 2.12")
 def test_storages_that_swapped_their_memory_send_what_they_now_have():
     first, second = mp.empty(4).fill_(1), mp.empty(4).fill_(2)
     first.untyped_storage()._swap_data_ptr_(second.untyped_storage())

@@ -6,7 +6,7 @@ import uuid
 import numpy as np
 import pytest
 import torch
-from support import CAN_SWAP_STORAGE, address, fill, keep, read, run_script, send_to_self, values_in
+from support import address, fill, keep, read, run_script, send_to_self, values_in
 
 import zerolink_mp as mp
 from zerolink_mp._memory import home, native, slabs
@@ -178,7 +178,6 @@ def test_a_resize_within_the_storage_stays_in_the_pool():
     assert mp.is_pooled(tensor)
 
 
-@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="the storage goes torch's way, which frees the buffer")
 def test_an_array_from_before_each_of_several_moves_stays_readable():
     # So large that the C library unmaps it when it is freed, which turns a dangling view into a crash.
     tensor, arrays = torch.empty(10 << 20), []

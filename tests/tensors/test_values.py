@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import CAN_SWAP_STORAGE, MIB, PATIENCE_S, fill, finish, keep, send_to_self, start, values_in
+from support import MIB, PATIENCE_S, fill, finish, keep, send_to_self, start, values_in
 
 import zerolink_mp as mp
 
@@ -100,7 +100,6 @@ def test_writes_straight_after_put_are_not_lost(fork):
     finish(child)
 
 
-@pytest.mark.skipif(not CAN_SWAP_STORAGE, reason="the storage goes torch's way, which frees the buffer")
 def test_numpy_view_taken_before_the_send_stays_readable():
     # So large that the C library unmaps it when it is freed, which turns a dangling view into a crash.
     tensor = torch.full((10 * MIB,), 5.0)
@@ -141,11 +140,3 @@ def test_tensor_that_outgrew_its_storage_cannot_reach_a_neighbour_by_being_sent(
         with pytest.raises(RuntimeError, match=r"cannot send a tensor of shape \[3000\]: it needs 12000 bytes"):
             send(middle)
     assert (queue.qsize(), values_in(left), values_in(right)) == (0, [0], [2])
-
-
-@pytest.mark.skipif(CAN_SWAP_STORAGE, reason="this torch can move a storage under its views")
-def test_storage_with_several_users_goes_torchs_way_where_it_cannot_move():
-    tensor = torch.ones(100)
-    view = tensor[1:]
-    send_to_self(tensor).fill_(2)
-    assert (values_in(view), mp.is_pooled(tensor), mp.stats().fallbacks) == ([2], False, 1)

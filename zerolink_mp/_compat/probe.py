@@ -5,6 +5,7 @@ is None from then on, and its callers do without. It is tried when first needed,
 """
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -47,6 +48,11 @@ def part(loss: str) -> Callable[[Callable[[], T]], Callable[[], T | None]]:
         return tried
 
     return decorate
+
+
+def is_before(major: int, minor: int) -> bool:
+    """Whether torch is older than that release. A pre-release, such as 2.10.0a0+gitb558c98, counts as its release."""
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (major, minor)
 
 
 def expect(condition: object, claim: str) -> None:

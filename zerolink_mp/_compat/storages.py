@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from typing import Any
@@ -9,23 +10,41 @@ from typing import Any
 import torch
 
 from .._base.extension import native
-from .probe import expect, part
+from .probe import expect, is_before, part
 
 _NO_POOLED_TENSORS = "all tensors go torch's own way"
-_FIELD_WORDS = 11  # the whole C++ object of a storage in torch 2.11, where it is shortest
+_FIELD_WORDS = 11  # every torch's C++ object of a storage has at least these
 
 
 def _scratch() -> Any:
     return torch.UntypedStorage(1, device="cpu")
 
 
-@part(_NO_POOLED_TENSORS)
-def dlpack_table() -> object:
-    """The C functions through which we read a tensor's layout, and make a tensor over a block."""
-    capsule = torch.Tensor.__dlpack_c_exchange_api__
+def _tried_table(capsule: object) -> object:
     tensor, address = native.try_dlpack(capsule)
     expect(tensor.data_ptr() == address, "an imported tensor lies over the memory that it was given")
     return capsule
+
+
+@part("sending and receiving a tensor is a little slower")
+def dlpack_table() -> object:
+    """The C functions through which we read a tensor's layout, and make a tensor over a block.
+
+    They came during the work on torch 2.10, so a pre-release of that may lack them, or have them in another form.
+    """
+    if is_before(2, 11) and type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", 0)) is int:
+        return None
+    return _tried_table(torch.Tensor.__dlpack_c_exchange_api__)
+
+
+@part("all tensors go torch's own way, unless the dlpack table works")
+def dlpack_capsules() -> object:
+    """A table of our own that does the same."""
+    return _tried_table(native.dlpack_table_over(torch._C._from_dlpack, torch._C.TensorBase))
+
+
+def any_dlpack() -> object:
+    return dlpack_table() or dlpack_capsules()
 
 
 @part(_NO_POOLED_TENSORS)
@@ -41,13 +60,21 @@ def storage_identity() -> dict[str, Any]:
     return {"tensor_base": torch._C.TensorBase, "storage_base": base, "from_weak": from_weak, "free_weak": free_weak}
 
 
-@part("a first send is slower, and may keep a storage's old buffer or, on torch 2.11, go torch's own way")
+@part("a first send is slower, and may keep a storage's old buffer")
 def use_counts() -> Any:
     tensor: Any = torch.frombuffer(bytearray(1), dtype=torch.uint8)
-    count, unused = torch._C._storage_Use_Count, _scratch()
-    counts = count(unused._cdata), count(tensor.untyped_storage()._cdata), tensor._use_count()
+    count = native.read_use_count if is_before(2, 9) else torch._C._storage_Use_Count
+    unused, used = _scratch(), tensor.untyped_storage()
+    counts = count(unused._cdata), count(used._cdata), tensor._use_count()
     expect(counts == (1, 2, 1), "a storage counts its Python object and each of its tensors")
     return count
+
+
+def own_references() -> int:
+    """How many references torch has to the Python object of a tensor's storage: one from 2.10, and none before."""
+    tensor = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+    unused, used = _scratch(), tensor.untyped_storage()
+    return sys.getrefcount(used) - sys.getrefcount(unused)
 
 
 def tensor_count(storage: torch.UntypedStorage) -> int:
@@ -55,10 +82,10 @@ def tensor_count(storage: torch.UntypedStorage) -> int:
     return sys.maxsize if (count := use_counts()) is None else int(count(storage._cdata)) - 1
 
 
-@part("a storage that has views goes torch's own way")
+@part("a storage is moved by exchanging its fields, as on an older torch")
 def pointer_swap() -> Any:
-    """Exchanges the memory of two storages. It came with torch 2.12."""
-    if torch.__version__.startswith("2.11."):
+    """Exchanges the memory of two storages. It came during the work on torch 2.12."""
+    if is_before(2, 13) and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
         return None
     swap, first, second = torch.UntypedStorage._swap_data_ptr_, _scratch(), _scratch()  # type: ignore[attr-defined]
     addresses = first.data_ptr(), second.data_ptr()
@@ -126,16 +153,14 @@ def cuda_allocator() -> ctypes.c_uint64 | None:
     return ctypes.c_uint64.in_dll(library, "_ZN3c104cuda20CUDACachingAllocator9allocatorE")
 
 
-@part("on torch 2.11, CUDA tensors from torch's allocator go torch's own way")
+@part("before torch 2.12, a tensor that its sender keeps goes torch's own way")
 def field_swap() -> Any:
     """Exchanges the memory of two storages of one size and device, where torch has no call for that."""
-    if (fields := resize_fields()) is None:
+    if (fields := resize_fields()) is None or (identity := storage_identity()) is None:
         return None
+    native.bind(storage_base=identity["storage_base"])
     offset = pointer_offset(fields)
-
-    def swap(first: Any, second: Any) -> None:
-        native.exchange_bytes(first._cdata + offset, second._cdata + offset, 24)
-
+    swap = functools.partial(native.swap_fields, offset)
     first, second = _scratch(), _scratch()
     for each in (first, second):
         address, _, argument = (ctypes.c_uint64 * 3).from_address(each._cdata + offset)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .probe import expect, part
+from .probe import expect, is_before, part
 
 
 def _scratch(dtype: torch.dtype) -> torch.Tensor:
@@ -26,7 +26,7 @@ def without_overrides() -> Any:
     return (override_switch() or contextlib.nullcontext)()
 
 
-@part("CUDA tensors from torch's allocator go torch's own way, and on torch 2.11 host tensors too")
+@part("CUDA tensors from torch's allocator go torch's own way")
 def version_counter() -> Any:
     """Returns a context in which changes to a tensor do not count as in-place operations."""
     preserve = torch.autograd.grad_mode._unsafe_preserve_version_counter
@@ -61,6 +61,9 @@ def compiler_exemption() -> Any:
     ``torch.compiler.disable`` would import the compiler, which takes a second.
     """
     frames: Any = torch._C._dynamo.eval_frame
+    if is_before(2, 8) and not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6 exempts only the function itself
+        frames.skip_code((lambda: None).__code__)
+        return lambda function: frames.skip_code(function.__code__)
     set_strategy, skip = frames.set_code_exec_strategy, frames._FrameAction.SKIP
 
     def exempt(function: Any) -> None:

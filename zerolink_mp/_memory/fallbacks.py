@@ -20,7 +20,7 @@ class Fallback(enum.Enum):
     device = "a tensor on a device that the pool does not serve went torch's own way"
     torch_shared = "a storage that was in torch's own shared memory went torch's own way"
     file_backed = "a storage that maps a file was sent by the file's path"
-    unmovable = "a storage with several users went torch's own way, because moving it needs torch 2.12"
+    unmovable = "a storage went torch's own way, because this torch's storages cannot be moved"
     attribute_dropped = "an attribute of a tensor could not be pickled, and was left behind as torch leaves it"
     cuda_unavailable = "a CUDA tensor went torch's own way, because this process cannot use slabs on its GPU"
     cuda_address_kept = "a CUDA storage went torch's own way, because a graph or another owner may know its address"

@@ -61,8 +61,8 @@ class Host(HostMemory):
         """Hands the C code what it needs of torch, and takes some of its functions as methods."""
         torch.UntypedStorage._zerolink_lease = None  # type: ignore[attr-defined]
         rows = tuple((dtype, code, dtype.itemsize) for code, dtypes in _PLAIN_DTYPES.items() for dtype in dtypes)
-        native.bind_tensors(storages.dlpack_table(), rows)
-        native.bind(**storages.storage_identity() or {}, swap=storages.pointer_swap(), use_count=storages.use_counts())
+        native.bind_tensors(storages.any_dlpack(), rows, storages.own_references())
+        native.bind(**storages.storage_identity() or {}, swap=storages.any_swap(), use_count=storages.use_counts())
         native.bind(tensor_type=torch.Tensor, view=layouts.view, pool_unusual=placement.pool_tensor)
         native.bind(reducers=kinds.forking_table, tensor_reducer=kinds.entries[torch.Tensor])
         native.bind(allocate_pinned=_allocate_pinned, pin=_pin)

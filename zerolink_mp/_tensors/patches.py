@@ -82,10 +82,7 @@ def _share_storage(original: Method) -> Method:
 
 
 def _share_tensor(original: Method) -> Method:
-    """Moves by the tensor, and not just its storage. That shows more often that no NumPy view needs the old buffer.
-
-    On torch 2.11 only a tensor can be moved.
-    """
+    """Moves by the tensor, and not just its storage. That shows more often that no NumPy view needs the old buffer."""
 
     def share_memory_(self: torch.Tensor) -> Any:
         ordinary = not has_torch_function_unary(self) and not layouts.is_wrapper(self)

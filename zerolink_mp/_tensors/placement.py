@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 import threading
 import time
 import weakref
@@ -14,10 +13,9 @@ import torch
 from .._base import forks
 from .._base.errors import PoolExhaustedError
 from .._base.extension import lib, native
-from .._compat import storages, tensors
+from .._compat import storages
 
 _LENDER = "_zerolink_lender"
-_repointing = threading.RLock()
 
 
 def new_storage(nbytes: int) -> torch.UntypedStorage:
@@ -54,7 +52,7 @@ def _bring_over(storage: torch.UntypedStorage, lease: native.Lease, pool: int) -
     It keeps the old block, since torch never moves shared memory and a pointer may have been taken on that promise. So
     it moves only once. Pinned memory would cease to be pinned, and stays.
     """
-    if lease.slab or storages.pointer_swap() is None or (left := vars(storage).setdefault("_zerolink_left", [])):
+    if lease.slab or storages.any_swap() is None or (left := vars(storage).setdefault("_zerolink_left", [])):
         return lease
     with contextlib.suppress(PoolExhaustedError):
         return native.move_across(storage, lease, left, pool)
@@ -70,7 +68,7 @@ def pool_storage(
     """
     if (lease := native.lease_of(storage)) is not None:
         return lease if pool in (0, lease.pool) else _bring_over(storage, lease, pool)
-    if _must_stay(storage) or storages.pointer_swap() is None:
+    if _must_stay(storage) or storages.any_swap() is None:
         return None
     # An array from Tensor.numpy() points into the old buffer. It makes the storage unresizable, and keeps a tensor.
     # A storage that has been resized out of the pool comes here again, so it may have several such buffers.
@@ -79,35 +77,9 @@ def pool_storage(
     return native.move(storage, vars(storage).setdefault("_zerolink_old_buffer", []) if keep_old_buffer else None, pool)
 
 
-def _references(storage: torch.UntypedStorage) -> int:
-    return sys.getrefcount(storage)
-
-
-def can_repoint(tensor: torch.Tensor) -> bool:
-    """Whether the tensor can be given another storage unnoticed, because nothing else has its present one.
-
-    The caller must not have that storage in a variable. Its reference count is compared with that of a new storage,
-    since the number for "no other reference" differs between versions of Python and torch.
-    """
-    storage, unshared = tensor.untyped_storage(), torch.empty(1, device="cpu")
-    yardstick = unshared.untyped_storage()
-    is_only_user = storages.tensor_count(storage) <= 1 and _references(storage) <= _references(yardstick)
-    return is_only_user and tensors.version_counter() is not None
-
-
 def pool_tensor(tensor: torch.Tensor, keep_old_buffer: bool = False, pool: int = 0) -> native.Lease | None:
     """As `pool_storage`, for a strided host tensor."""
-    if storages.pointer_swap() is not None:
-        return pool_storage(tensor.untyped_storage(), tensor, keep_old_buffer, pool)
-    # Torch 2.11 cannot move a storage, but a tensor that is its only user can be given another.
-    with _repointing:
-        if (lease := native.lease_of(tensor.untyped_storage())) is not None or not can_repoint(tensor):
-            return lease
-        if _must_stay(storage := tensor.untyped_storage()) or tensor.is_quantized:
-            return None
-        lease = native.copy_of(storage, pool)
-        tensors.repoint(tensor, native.storage_over(lease), tensor.storage_offset(), tensor.shape, tensor.stride())
-        return lease
+    return pool_storage(tensor.untyped_storage(), tensor, keep_old_buffer, pool)
 
 
 def copy_on_host(storage: torch.UntypedStorage) -> native.Lease:
@@ -126,7 +98,5 @@ def copy_on_host(storage: torch.UntypedStorage) -> native.Lease:
 
 @forks.in_child
 def _forget_other_threads() -> None:
-    global _repointing
-    _repointing = threading.RLock()
     if native is not None:  # `attach` imports this module even with the pool off
         native.moving.clear()

@@ -123,7 +123,6 @@ def _storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStora
 
 def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span: tuple[int, int]) -> Reduced | None:
     """Reduces the item's storage, of which the bytes in `span` matter. None if it cannot be in the pool."""
-    # The storage stays out of any variable until after the move: on torch 2.11 that would count as another user.
     device = devices.named(name := devices.name_of(item))
     was_pooled = device.contains(_storage_of(item))
     if (lease := device.move_in(item, owner)) is None:

@@ -24,7 +24,6 @@ from ..._tensors import devices
 from .trial import START_METHOD, Finding, Status
 
 _MIB = 1 << 20
-_OLDEST_TORCH = (2, 11)
 _LOW_HEADROOM_BYTES = 256 * _MIB
 _SANDBOX_REMEDY = "If this is a sandbox with a kernel of its own, use the default runtime or set ZEROLINK_DISABLE=1."
 _CONTEXT: Any = _wiring.get_context(START_METHOD)
@@ -66,8 +65,8 @@ def pool() -> Finding:
 
 def torch_version() -> Finding:
     version = f"torch {torch.__version__}"
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
-        return Finding(Status.FAILED, f"{version} is too old.", "Install torch 2.11 or later.")
+    if probe.is_before(2, 6):
+        return Finding(Status.FAILED, f"{version} is too old.", "Install torch 2.6 or later.")
     if not devices.host.pools_tensors:
         return Finding(Status.OK, f"{version} is recent enough.")
     tensor = torch.zeros(16)
@@ -77,8 +76,8 @@ def torch_version() -> Finding:
         return Finding(Status.FAILED, f"With {version}, a view lost its storage in a move.", "Install another torch.")
     if is_pooled(view):
         return Finding(Status.OK, f"{version} moves a storage into the pool, and its views follow.")
-    detail = f"{version} cannot move a storage that has views, so those go torch's own way."
-    return Finding(Status.FALLBACK, detail, "Install torch 2.12 or later, or make such tensors with empty().")
+    detail = f"{version} cannot move a storage, so a tensor that its sender keeps goes torch's own way."
+    return Finding(Status.FALLBACK, detail, "Install another torch, or make such tensors with empty().")
 
 
 def torch_internals() -> Finding:
