@@ -230,6 +230,9 @@ def lease_of(storage: torch.UntypedStorage, /) -> Lease | None: ...
 def storage_over(lease: Lease, /) -> torch.UntypedStorage:
     """The one storage that this process has over the block."""
 
+def forget_storage(storage: torch.UntypedStorage, /) -> None:
+    """For a storage that has left its block. It ends our weak reference, which before torch 2.10 keeps attributes."""
+
 def trim_heap() -> None:
     """Forgets the storages whose blocks this process has let go, and has malloc give its free pages back."""
 

@@ -60,16 +60,20 @@ static void rehash(unsigned bits) {
     free(old);
 }
 
-static int free_weak(uintptr_t storage) { return zl_take_truth(zl_call_on_address(zl_hooks.free_weak, storage)); }
+/* Before torch 2.10 a storage's attributes last as long as its last weak reference, so this can run any Python code. */
+static int free_weak(uintptr_t storage) {
+    return storage ? zl_take_truth(zl_call_on_address(zl_hooks.free_weak, storage)) : 0;
+}
 
-static int forget(entry_t *entry) {
+/* Returns the entry's weak reference, or 0. The caller frees it once it has done with all entries. */
+static uintptr_t forget(entry_t *entry) {
     uintptr_t storage = entry ? entry->storage : 0;
     if (!storage) return 0;
     *link_to(storage) = entry->next;
     entry->storage = 0;
     Py_CLEAR(entry->python_weak);
     entry_count--;
-    return free_weak(storage);
+    return storage;
 }
 
 /* For a block on a GPU. Its Lease knows its GPU and its streams, so the storage keeps that very object. */
@@ -133,10 +137,12 @@ PyObject *zl_known_storage(const zl_lease_t *lease) {
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-/* Takes over both weak references, unless it fails. */
-static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python_weak) {
+/* Takes over both weak references, unless it fails. `stale` gets those that they replace. */
+static int remember(const zl_lease_t *lease, uintptr_t storage, PyObject *python_weak, uintptr_t stale[2]) {
     entry_t *entry = entry_for(lease);
-    if (!entry || forget(entry) || forget(*link_to(storage))) return -1;
+    if (!entry) return -1;
+    stale[0] = forget(entry);
+    stale[1] = forget(*link_to(storage));
     *entry = (entry_t){.storage = storage,
                        .pool_id = zl_id(lease->pool),
                        .generation = lease->pool->blocks[lease->block].generation,
@@ -159,7 +165,9 @@ PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     PyObject *standing = weak == -1 ? NULL : zl_known_storage(lease);
     if (standing == Py_None) {
         Py_CLEAR(standing);
-        if (!remember(lease, (uintptr_t)weak, python_weak)) return Py_NewRef(storage);
+        uintptr_t stale[2];
+        if (!remember(lease, (uintptr_t)weak, python_weak, stale))
+            return free_weak(stale[0]) || free_weak(stale[1]) ? NULL : Py_NewRef(storage);
     }
     Py_XDECREF(python_weak);
     if (standing && free_weak((uintptr_t)weak)) Py_CLEAR(standing);
@@ -169,6 +177,11 @@ PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
 static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {
     zl_lease_t *lease;
     return zl_lease_of(storage, &lease) ? NULL : lease ? (PyObject *)lease : Py_NewRef(Py_None);
+}
+
+static PyObject *forget_storage(PyObject *Py_UNUSED(module), PyObject *storage) {
+    int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
+    return address == -1 || free_weak(forget(*link_to((uintptr_t)address))) ? NULL : Py_NewRef(Py_None);
 }
 
 /* A storage has a lease on its block, so an entry for a block with none can never be believed again. */
@@ -183,15 +196,19 @@ static bool is_leased(const entry_t *entry) {
 
 static int trim_chunk(entry_t **chunk) {
     bool is_needed = false;
+    uintptr_t stale[CHUNK_ENTRIES], *end = stale;
     for (entry_t *entry = *chunk; entry < *chunk + CHUNK_ENTRIES; entry++) {
         if (entry->storage && is_leased(entry))
             is_needed = true;
-        else if (forget(entry))
-            return -1;
+        else
+            *end++ = forget(entry);
     }
-    if (is_needed) return 0;
-    free(*chunk);
-    *chunk = NULL;
+    if (!is_needed) {
+        free(*chunk);
+        *chunk = NULL;
+    }
+    while (end > stale)
+        if (free_weak(*--end)) return -1;
     return 0;
 }
 
@@ -215,6 +232,7 @@ static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none
 int zl_install_identities(PyObject *module) {
     static PyMethodDef functions[] = {
         {"lease_of", lease_of, METH_O, NULL},
+        {"forget_storage", forget_storage, METH_O, NULL},
         {"trim_heap", trim_heap, METH_NOARGS, NULL},
         {0},
     };

@@ -56,6 +56,7 @@ import ctypes
 ctypes.CDLL.__init__ = lambda self, name, *rest, load=ctypes.CDLL.__init__, **named: load(
     self, "libc.so.6" if name == "libtorch_cuda.so" else name, *rest, **named)
 """
+needs_every_part = pytest.mark.skipif(probe.is_before(2, 12), reason="an older torch lacks some of these parts")
 ALL, NONE = {"alone", "viewed", "batch"}, set()
 
 # The part, a change that torch itself can live with, a word of the reason, and which of the job's tensors stay pooled.
@@ -108,7 +109,7 @@ def test_every_part_works_on_this_torch(name):
     assert pooled == ALL
 
 
-@pytest.mark.skipif(probe.is_before(2, 12), reason="an older torch lacks some of these parts")
+@needs_every_part
 @pytest.mark.parametrize(("part", "change", "reason", "stay_pooled"), CHANGES, ids=[part for part, *_ in CHANGES])
 def test_changed_part_turns_off_only_what_needs_it(part, change, reason, stay_pooled, name):
     (warning,), pooled, doctor = run_job(change, name)
@@ -120,6 +121,7 @@ def test_changed_part_turns_off_only_what_needs_it(part, change, reason, stay_po
     assert doctor["detail"].count("cannot be used") == 1
 
 
+@needs_every_part
 def test_package_that_is_switched_off_imports_whatever_has_changed(name):
     changes = "\n".join(change for _, change, *_ in CHANGES)
     source = "import sys, torch; exec(sys.argv[1]); import zerolink_mp as mp; print(mp.empty(2).is_shared())"

@@ -1,7 +1,9 @@
 """Torch's private parts that concern tensors."""
 
 import contextlib
+import ctypes
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -51,6 +53,19 @@ def repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, *layout: Any) -
         tensor.set_(storage, *layout)
 
 
+def _exemption_by_mark(frames: Any) -> Any:
+    """Torch 2.6 keeps a mark in a slot of the function's code. It has a call to set only the mark for "this alone"."""
+    alone, with_callees = 1, 2
+    prefix = "PyUnstable_Code_" if sys.version_info >= (3, 12) else "_PyCode_"
+    get, put = (ctypes.pythonapi[f"{prefix}{verb}Extra"] for verb in ("Get", "Set"))
+    get.argtypes = put.argtypes = ctypes.py_object, ctypes.c_ssize_t, ctypes.c_void_p
+    expect(hasattr(frames, "skip_code_recursive_flag"), "a function can be exempt with all that it calls")
+    frames.skip_code(code := compile("", "", "exec"))
+    mark = ctypes.c_uint64()
+    slot = next(slot for slot in range(255) if not get(code, slot, ctypes.byref(mark)) and mark.value == alone)
+    return lambda function: put(function.__code__, slot, with_callees)
+
+
 @part(
     "sending some kinds of tensor inside torch.compile may fail, a pooled storage with a NumPy array cannot be "
     "resized, and its tensor must not be used after a refused out="
@@ -61,9 +76,8 @@ def compiler_exemption() -> Any:
     ``torch.compiler.disable`` would import the compiler, which takes a second.
     """
     frames: Any = torch._C._dynamo.eval_frame
-    if is_before(2, 8) and not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6 exempts only the function itself
-        frames.skip_code((lambda: None).__code__)
-        return lambda function: frames.skip_code(function.__code__)
+    if is_before(2, 8) and not hasattr(frames, "set_code_exec_strategy"):
+        return _exemption_by_mark(frames)
     set_strategy, skip = frames.set_code_exec_strategy, frames._FrameAction.SKIP
 
     def exempt(function: Any) -> None:

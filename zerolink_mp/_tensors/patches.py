@@ -102,6 +102,7 @@ def _guard_move_out(original: Method) -> Method:
             )
         was_resizable, result = self.resizable(), original(self, *args, **kwargs)
         if lease is not None:
+            native.forget_storage(self)
             if was_resizable:  # torch has taken the allocator and left the flag, so a resize would crash
                 native.make_resizable(self)
             # A NumPy view may still point at the block.
