@@ -272,7 +272,8 @@ async def put(channel: native.Channel, obj: object) -> None:
         is_quick = _is_quick(obj, pool)
         if is_quick and await _until_sent(channel, turn, lambda: channel.put_if_plain(obj, 0)):
             return
-        message, pickle = (Message if is_quick else _Delegated)(pool), None
+        message = (Message if is_quick else _Delegated)(pool)
+        pickle: Any = None
         try:
             if is_quick:
                 pickle = native.new_message(channel.lease, encode_in_parts(obj, message))
