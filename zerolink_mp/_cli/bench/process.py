@@ -19,7 +19,7 @@ _PACKAGE_PARENT = Path(__file__).parents[3]
 _TIMEOUT_SECONDS = 180
 _LOG_LINES = 25
 # Senders and receivers would otherwise fight over the cores with their compute threads.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class MeasurementError(Exception):
@@ -89,7 +89,7 @@ def started(row: Row, contestant: Contestant, *, quick: bool, import_paths: Sequ
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env={**os.environ, **_ONE_THREAD, "TMPDIR": scratch},
+            env={**os.environ, **ONE_THREAD, "TMPDIR": scratch},
             start_new_session=True,
         ) as process,
     ):

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .rows import OURS, TORCH
+from .rows import MIB, OURS, TORCH
 from .runner import Plan, Result
 
 
@@ -24,6 +24,8 @@ def format_value(value: float, unit: str) -> str:
         return f"{_three_digits(value)}x"
     if unit == "cores":
         return f"{_three_digits(100 * value)}%"
+    if unit == "bytes":
+        return f"{_three_digits(value / MIB)} MiB"
     for scale, suffix in ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs")):
         if value >= scale:
             return f"{_three_digits(value / scale)} {suffix}"

@@ -31,7 +31,7 @@ class Figure:
 
     label: str
     key: str = "seconds"
-    unit: Literal["seconds", "ratio", "cores"] = "seconds"
+    unit: Literal["seconds", "ratio", "cores", "bytes"] = "seconds"
 
 
 TORCH = Contestant("torch", "workloads.transports:Torch")

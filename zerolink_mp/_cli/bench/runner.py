@@ -1,7 +1,7 @@
 """Run measurements in interleaved rounds, so that a drift in the machine's speed falls on every contestant."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -47,8 +47,12 @@ class Result:
         return medians[TORCH.name] / medians[OURS.name]
 
 
+Heat = Iterator[tuple[Contestant, dict[str, float]]]
+"""Each contestant's figures for one row in one round."""
+
+
 def _heats(plan: Plan) -> Iterator[tuple[Row, list[Contestant]]]:
-    """A heat is one row in one round. Each comes with its contestants in order, and they take turns to go first."""
+    """Each heat comes with its contestants in order, and they take turns to go first."""
     for round_index in range(plan.rounds):
         everyone = round_index == 0 or plan.repeat_all
         present = [contestant for contestant in plan.contestants if everyone or not contestant.single_round]
@@ -59,7 +63,7 @@ def _heats(plan: Plan) -> Iterator[tuple[Row, list[Contestant]]]:
                 yield row, entrants[first:] + entrants[:first]
 
 
-def _run_heat(plan: Plan, row: Row, entrants: list[Contestant]) -> Iterator[tuple[Contestant, dict[str, float]]]:
+def _run_heat(plan: Plan, row: Row, entrants: list[Contestant]) -> Heat:
     # Importing torch takes longer than most workloads, so the processes start together. They measure one at a
     # time, while the others sleep.
     with contextlib.ExitStack() as stack:
@@ -73,7 +77,7 @@ def _run_heat(plan: Plan, row: Row, entrants: list[Contestant]) -> Iterator[tupl
             yield entrant, measurement.take()
 
 
-def run_plan(plan: Plan) -> list[Result]:
+def run_plan(plan: Plan, run_heat: Callable[[Plan, Row, list[Contestant]], Heat] = _run_heat) -> list[Result]:
     """Measure everything in the plan, with progress on standard error if that is a terminal."""
     results = [Result(row, figure) for row in plan.rows for figure in row.figures]
     heats = list(_heats(plan))
@@ -91,7 +95,7 @@ def run_plan(plan: Plan) -> list[Result]:
         task = progress.add_task("", total=sum(len(entrants) for _, entrants in heats))
         for row, entrants in heats:
             progress.update(task, description=row.name, refresh=True)
-            for entrant, figures in _run_heat(plan, row, entrants):
+            for entrant, figures in run_heat(plan, row, entrants):
                 for result in results:
                     if result.row is row:
                         result.samples.setdefault(entrant.name, []).append(figures[result.figure.key])
