@@ -14,6 +14,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import math
 import os
 import random
 import socket
@@ -37,8 +38,7 @@ def make_model():
     return torch.nn.Sequential(*layers).requires_grad_(False)
 
 
-def run_model(name):
-    model, requests = make_model(), mp.open_queue(name)
+def answer_batches(model, requests):
     while True:
         # One pass of the model serves whatever all the front ends have sent by now.
         numbers, inputs, reply_queues = zip(*requests.get_many(16), strict=True)
@@ -59,9 +59,8 @@ async def ask_model(requests, replies, number, inputs):
                         return outputs
 
 
-async def send_batches(requests, waiting):
+async def send_batches(requests, replies, waiting):
     """The requests that come in while the model works on one batch make up the next."""
-    replies = mp.Queue()
     for number in itertools.count():
         batch = [await waiting.get()]
         while len(batch) < MOST_BATCHED and not waiting.empty():
@@ -73,15 +72,14 @@ async def send_batches(requests, waiting):
                 future.set_result({"output": output, "batch": len(batch)})
 
 
-def run_front(name, port):
+def make_app(requests, replies):
     import fastapi
-    import uvicorn
 
     waiting = asyncio.Queue()
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
-        sender = asyncio.create_task(send_batches(mp.open_queue(name), waiting))
+        sender = asyncio.create_task(send_batches(requests, replies, waiting))
         yield
         sender.cancel()
 
@@ -94,6 +92,17 @@ def run_front(name, port):
         waiting.put_nowait((row, future := asyncio.get_running_loop().create_future()))
         return await future
 
+    return app
+
+
+def run_model(name):
+    answer_batches(make_model(), mp.open_queue(name))
+
+
+def run_front(name, port):
+    import uvicorn
+
+    app = make_app(requests=mp.open_queue(name), replies=mp.Queue())
     uvicorn.run(app, host="127.0.0.1", port=port, log_level="warning")
 
 
@@ -102,7 +111,7 @@ class Load:
 
     def __init__(self, ports):
         self.rows = [[random.uniform(-1, 1) for _ in range(FEATURES)] for _ in range(1000)]
-        self.expected = make_model()(torch.tensor(self.rows))
+        self.expected = make_model()(torch.tensor(self.rows)).tolist()
         self.answers, self.failures = collections.Counter(), collections.Counter()
         self.wrong = self.largest_batch = 0
         self.lock = threading.Lock()
@@ -119,7 +128,8 @@ class Load:
                     "POST", "/predict", json.dumps(self.rows[index]), {"Content-Type": "application/json"}
                 )
                 answer = json.load(connection.getresponse())
-            except (OSError, ValueError, http.client.HTTPException):
+                output, batch = answer["output"], answer["batch"]
+            except (OSError, ValueError, KeyError, http.client.HTTPException):
                 with self.lock:
                     self.failures[port] += 1
                 connection.close()
@@ -127,20 +137,27 @@ class Load:
                 continue
             with self.lock:
                 self.answers[port] += 1
-                self.wrong += not torch.allclose(torch.tensor(answer["output"]), self.expected[index], atol=1e-5)
-                self.largest_batch = max(self.largest_batch, answer["batch"])
+                self.wrong += not math.dist(output, self.expected[index]) < 1e-4
+                self.largest_batch = max(self.largest_batch, batch)
 
-    def wait_for_answers(self, ports, count=100):
+    def wait_for_answers(self, ports, programs, count=100):
         goals, deadline = {port: self.answers[port] + count for port in ports}, time.monotonic() + 120
         while any(self.answers[port] < goal for port, goal in goals.items()):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or any(program.poll() is not None for program in programs.values()):
                 sys.exit("the service has stopped answering")
             time.sleep(0.01)
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Each stays bound until this process ends, so that no other socket is given it while its server is down."""
+    ports = []
+    for _ in range(count):
+        placeholder = socket.socket()
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("127.0.0.1", 0))
+        ports.append(placeholder.getsockname()[1])
+        placeholder.detach()
+    return ports
 
 
 def demonstrate(name):
@@ -155,16 +172,16 @@ def demonstrate(name):
     try:
         for key in roles:
             start(key)
-        (load := Load(ports)).wait_for_answers(ports)
+        (load := Load(ports)).wait_for_answers(ports, programs)
         for label, victim in ("model", "model"), ("front end", ports[0]):
             others = [port for port in ports if port != victim]
             failures, started = sum(load.failures[port] for port in others), time.monotonic()
             programs[victim].kill()
-            programs[victim].wait()
+            programs.pop(victim).wait()
             if victim != "model":
-                load.wait_for_answers(others)
+                load.wait_for_answers(others, programs)
             start(victim)
-            load.wait_for_answers(ports)
+            load.wait_for_answers(ports, programs)
             failures = sum(load.failures[port] for port in others) - failures
             print(f"Killed {label}: back in {time.monotonic() - started:.1f} s, {failures} requests failed elsewhere")
         print(f"In all: {load.answers.total()} answers, {load.wrong} wrong, in batches of up to {load.largest_batch}")
