@@ -78,6 +78,7 @@ def test_workers_of_torchs_loader_make_each_sample_once_and_augment_each_time(qu
     assert (figures().hits, figures().misses, figures().samples) == (48, 24, 24)
 
 
+@pytest.mark.slow
 def test_a_spawned_child_fills_the_cache_of_its_parent():
     cached = mp.CachedDataset(Source(8))
     finish(start(mp.get_context("spawn"), read_all, cached))
@@ -100,6 +101,7 @@ def kinds_of_sample():
     return [
         *(image, image.permute(2, 0, 1), image[3], image[:, ::2], image[:1].expand(4, 50, 3), image[0, 0, 0]),
         *(torch.empty(0, 3), image.bfloat16(), image > 9, (image * 1j).conj(), torch.eye(40).to_sparse(), tagged),
+        *(image[:0], torch.ones(400, 2)[:, :1], torch._neg_view(image.float()), numpy.asfortranarray(array)),
         *(torch.ones(400, requires_grad=True), torch.nn.Parameter(torch.ones(400)), mp.share(image.clone())),
         *(array, array.T, array.transpose(2, 0, 1), array[::-1, ::2], array.astype(">i2"), frozen, array[:0]),
         *(numpy.array(5), numpy.array(["a", None]), numpy.zeros(400, "i4,f8"), numpy.arange(400).astype("M8[s]")),
@@ -221,6 +223,31 @@ def test_it_gives_memory_back_to_a_pool_that_is_full():
     with pytest.raises(mp.PoolExhaustedError):
         mp.empty(40 * MIB, dtype=torch.uint8)
     assert figures().samples == after
+
+
+def test_it_gives_memory_back_when_the_job_grows_outside_the_pool(monkeypatch):
+    monkeypatch.setattr(samples, "_LOOK_SECONDS", 0)
+    machine_bytes = 1000 * MIB
+    monkeypatch.setattr(machine, "headroom", lambda: (machine_bytes - home().figures().resident_bytes, "the machine"))
+    read_all(cached := mp.CachedDataset(Source(40, MIB)))
+    machine_bytes = 200 * MIB
+    read_all(cached)
+    assert (figures().hits, mp.stats().fallbacks) == (40, 0)
+    machine_bytes = 145 * MIB
+    read_all(cached)
+    assert 10 < figures().samples < 20 and mp.stats().resident_bytes < 21 * MIB
+    assert mp.stats().fallback_reasons["cache_no_room"]
+
+
+def test_a_named_cache_in_another_programs_pool_gives_memory_back_too(stranger, name, monkeypatch):
+    stranger.call(open_and_read, name, 100, None)
+    cached = mp.CachedDataset(Source(100, 300 * KIB), name=name)
+    theirs = cached._store.samples.pool
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "headroom", lambda: (64 * MIB - theirs.figures().resident_bytes, "the machine"))
+        batch = mp.empty(12 * MIB, dtype=torch.uint8).fill_(255)
+    read_all(cached)
+    assert 0 < cached.dataset.reads.sum() < 50 and batch.min() == 255
 
 
 def test_a_sample_that_is_given_back_during_its_read_is_made_again(monkeypatch):

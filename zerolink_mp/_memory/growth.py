@@ -36,12 +36,11 @@ def _attempt(pool: MemoryPool, nbytes: int, kind: int) -> native.Lease | int:
 
 def _take_from_samples(pool: MemoryPool, nbytes: int, status: int) -> bool:
     """Whether a CachedDataset has given back some of its samples, which can be made again."""
-    would_help = status in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY, lib.ZL_NO_SPACE) and nbytes <= pool.settings().limit_bytes
-    if not (would_help and lib.zl_samples_give_back(pool.c, nbytes)):
+    from . import samples
+
+    if status not in (lib.ZL_LIMIT, lib.ZL_NO_MEMORY, lib.ZL_NO_SPACE) or nbytes > pool.settings().limit_bytes:
         return False
-    fallbacks.count_fallback(fallbacks.Fallback.cache_no_room)
-    lib.zl_make_room(pool.c)
-    return True
+    return samples.give_back(pool, nbytes) or (status == lib.ZL_NO_MEMORY and samples.give_back_from_any_pool(nbytes))
 
 
 def grow(pool_address: int, nbytes: int, kind: int) -> native.Lease:
