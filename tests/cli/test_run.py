@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from report_support import command
 from support import wait_until
 
+import zerolink_mp as mp
 from zerolink_mp._cli import main
 
 pytestmark = pytest.mark.isolated
@@ -71,7 +73,9 @@ def test_signals_reach_the_program_itself(launch, number, status):
     assert outcome(process)[0] == status
 
 
-@pytest.mark.parametrize("first", ["import torch.utils.data", "import zerolink_mp", "Queue()"])
+@pytest.mark.parametrize(
+    "first", ["import torch.utils.data", pytest.param("import zerolink_mp", marks=pytest.mark.slow), "Queue()"]
+)
 def test_it_installs_at_the_first_need_and_after_the_programs_own_settings(launch, first):
     """The check runs in a grandchild that subprocess starts, as a rank of torchrun is."""
     program = f"""
@@ -108,14 +112,40 @@ def test_a_python_that_lacks_the_package_is_left_alone(launch, tmp_path):
     assert outcome(launch(program)) == (0, "multiprocessing.queues\n", "")
 
 
-def test_with_the_pool_off_the_program_runs_the_standard_way(tmp_path):
-    (tmp_path / "program.py").write_text(
-        "import multiprocessing, torch\n"
-        "print(type(multiprocessing.Queue()).__module__, *torch.utils.data.DataLoader([1], num_workers=1))"
-    )
-    words, environment = ["-m", "zerolink_mp", "run", tmp_path / "program.py"], os.environ | {"ZEROLINK_DISABLE": "1"}
-    result = subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "multiprocessing.queues tensor([1])\n", "")
+def test_with_the_pool_off_the_program_runs_the_standard_way(launch, monkeypatch):
+    monkeypatch.setenv("ZEROLINK_DISABLE", "1")
+    program = """
+        import multiprocessing, torch
+
+        print(type(multiprocessing.Queue()).__module__, *torch.utils.data.DataLoader([1], num_workers=1))
+    """
+    assert outcome(launch(program)) == (0, "multiprocessing.queues tensor([1])\n", "")
+
+
+OPTIONS = "import sys; print(sys.stdout.write_through, sys.warnoptions, sys.argv[1:])"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-W", "once", "-um", "zerolink_mp"],
+        pytest.param(["-u", "-Wonce", "-m", "zerolink_mp"], marks=pytest.mark.slow),
+        pytest.param(["-uWonce", "-mzerolink_mp"], marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_the_options_of_python_reach_the_program(options, monkeypatch):
+    for variable in ("PYTHONUNBUFFERED", "PYTHONWARNINGS"):
+        monkeypatch.delenv(variable, raising=False)
+    result = subprocess.run([sys.executable, *options, "run", "-", "-m"], input=OPTIONS, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "True ['once'] ['-m']\n")
+
+
+@pytest.mark.slow
+def test_an_option_of_python_that_would_turn_it_off_is_refused():
+    words, folder = [sys.executable, "-E", "-m", "zerolink_mp", "run", "-"], Path(mp.__file__).parents[1]
+    result = subprocess.run(words, input=OPTIONS, cwd=folder, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "") and "would turn it off" in result.stderr
 
 
 @pytest.mark.parametrize("words", [[], ["-m"], ["-u", "program.py"]])

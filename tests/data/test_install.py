@@ -92,11 +92,12 @@ def report(connection):
     connection.send((standard_makers(), epoch_is_torchs()))
 
 
-def test_a_child_has_it_too(ctx):
+@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_child_has_it_too(method):
     """The fork server has been running since before install(), so it has none of its environment."""
     mp.install()
     ours, theirs = multiprocessing.Pipe()
-    child = start(multiprocessing.get_context(ctx.get_start_method()), report, theirs)
+    child = start(multiprocessing.get_context(method), report, theirs)
     assert receive(ours) == ([], True)
     finish(child)
 

@@ -28,6 +28,16 @@ def own_word_count(words: Sequence[str]) -> int:
     return 2 if words and words[0] in ("-m", "--") else 1
 
 
+def _interpreter_options() -> list[str]:
+    """Those of ``python -u -m zerolink_mp``. Any in the first line of the ``zerolink`` script are not the user's."""
+    if getattr(sys.modules["__main__"].__spec__, "name", None) != "zerolink_mp.__main__":
+        return []
+    *options, last = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    # The last may be written apart from its -m or not, and the -m may follow other letters, as in -um.
+    letters = (options.pop() if last == "zerolink_mp" else last.removesuffix("zerolink_mp")).removesuffix("m")
+    return options if letters == "-" else [*options, letters]
+
+
 def run(arguments: argparse.Namespace) -> int:
     script = arguments.script
     if script is not None and script != "-" and not os.path.exists(script):
@@ -35,9 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
         remedy = "Give the path of a Python file, or -m and a module" + (f", such as {found!r}." if found else ".")
         print(f"run: there is no file {script!r}. {remedy}", file=sys.stderr)
         return 2
+    if (options := _interpreter_options()) and (sys.flags.ignore_environment or sys.flags.no_site):
+        print("run: -E, -I and -S would turn it off. Leave them out, or call zerolink_mp.install().", file=sys.stderr)
+        return 2
     # Under `python -m`, the package may have been found only because it lies in the current folder.
     if (root := str(Path(__file__).parents[2])) == sys.path[0]:
         children.add_to_python_path(root)
     children.export()
     program = ["-m", arguments.module] if script is None else ["--", script] if script.startswith("-") else [script]
-    os.execv(sys.executable, [sys.executable, *program, *arguments.rest])
+    os.execv(sys.executable, [sys.executable, *options, *program, *arguments.rest])
