@@ -69,6 +69,27 @@ def test_a_replaced_worker_of_a_loader_is_counted(tmp_path):
     assert samples()["loader_restarts_total"] == 1
 
 
+def test_the_reads_of_caches_are_counted_after_their_readers_and_the_caches_have_ended(fork):
+    caches = [mp.CachedDataset([of_bytes(MIB)] * length) for length in (2, 3)]
+    for cached in (*caches, caches[0]):
+        finish(start(fork, list, cached))
+    found = samples()
+    assert found["cached_samples"] == 5 and 5 * MIB < found["cached_sample_bytes"] < 6 * MIB
+    del caches, cached
+    names = "cached_samples", "cached_sample_bytes", "sample_hits_total", "sample_misses_total"
+    assert [samples()[name] for name in names] == [0, 0, 2, 5]
+
+
+def test_named_queues_and_topics_count_with_the_other_queues(name):
+    queue, topic = mp.open_queue(name), mp.Topic(name)
+    subscription = topic.subscribe(depth=4)
+    queue.put("request")
+    for number in range(3):
+        topic.publish(number)
+    assert [samples()[name] for name in ("topics", "queues", "queue_depth", "unread_messages")] == [1, 2, 3, 4]
+    assert subscription.get() == 0
+
+
 def test_memory_figures_are_those_of_stats():
     kept = mp.empty(3 * MIB, dtype=torch.uint8)
     mp.empty(8 * MIB, dtype=torch.uint8)

@@ -66,7 +66,13 @@ def _families(found: census.Census) -> Iterator[Metric]:
     depths = [queue.messages for queue in found.queues]
     yield _gauge("queues", len(depths), "Queues in the pool.")
     yield _gauge("queue_depth", max(depths, default=0), "Messages waiting in the deepest queue.")
+    yield _gauge("topics", sum(each.kind == "topic" for each in found.backlogs), "Topics in the pool.")
     yield _gauge("processes", sum(member.alive for member in found.members), "Living processes that use the pool.")
+
+    yield _gauge("cached_samples", sum(cache.samples for cache in found.caches), "Samples that CachedDatasets keep.")
+    yield _gauge("cached_sample_bytes", sum(cache.size_bytes for cache in found.caches), "Memory of CachedDatasets.")
+    yield _counter("sample_hits", found.sample_hits, "Reads of a CachedDataset that found the sample.")
+    yield _counter("sample_misses", found.sample_misses, "Reads of a CachedDataset that had to make the sample.")
 
     fallbacks = CounterMetricFamily("zerolink_fallbacks", "Times that the usual path was not taken.", labels=["reason"])
     for reason in Fallback:

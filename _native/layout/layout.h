@@ -72,7 +72,9 @@ typedef enum zl_counter {
     ZL_REPAIRS,
     ZL_INTEGRITY_FAILURES,
     ZL_LOADER_RESTARTS, /* workers of a DataLoader that were replaced */
-    ZL_FALLBACKS = 24   /* from here on, one counter for each reason. The first: a forked child could not be enrolled */
+    ZL_SAMPLE_HITS,     /* reads of the pool's CachedDatasets, past and present */
+    ZL_SAMPLE_MISSES,
+    ZL_FALLBACKS = 24 /* from here on, one counter for each reason. The first: a forked child could not be enrolled */
 } zl_counter_t;
 
 typedef struct zl_settings {

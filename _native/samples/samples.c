@@ -48,6 +48,7 @@ uint64_t zl_samples_find(zl_pool_t *pool, uint32_t table, uint64_t index) {
     zl_samples_t *samples = samples_at(pool, table);
     bool found = index < samples->slots && is_kept(samples, &slots_of(samples)[index]);
     atomic_fetch_add_explicit(found ? &samples->hits : &samples->misses, 1, memory_order_relaxed);
+    zl_count(pool, found ? ZL_SAMPLE_HITS : ZL_SAMPLE_MISSES, 1);
     return found ? slots_of(samples)[index].size_bytes : 0;
 }
 

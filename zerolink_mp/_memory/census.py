@@ -87,6 +87,8 @@ class Census:
     repairs: int = 0
     integrity_failures: int = 0
     loader_restarts: int = 0
+    sample_hits: int = 0
+    sample_misses: int = 0
     devices: Mapping[str, Stats] = field(default_factory=lambda: {"cpu": Stats()})
     used_bytes: Mapping[str, int] = field(default_factory=lambda: {"cpu": 0})
     """For each device, the memory that cannot be given back: the pages or slabs in which something lives."""
@@ -182,6 +184,8 @@ def take(pool: MemoryPool, *, locked: bool = False) -> Census:
             repairs=figures.counters[lib.ZL_REPAIRS],
             integrity_failures=figures.counters[lib.ZL_INTEGRITY_FAILURES],
             loader_restarts=figures.counters[lib.ZL_LOADER_RESTARTS],
+            sample_hits=figures.counters[lib.ZL_SAMPLE_HITS],
+            sample_misses=figures.counters[lib.ZL_SAMPLE_MISSES],
             devices=devices,
             used_bytes=used_bytes,
             members=tuple(sorted(members, key=lambda member: -member.held_bytes - member.gpu_bytes)),
