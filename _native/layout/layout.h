@@ -41,6 +41,8 @@
 /* cffi: begin */
 enum { ZL_LAYOUT_VERSION = 7 };
 enum { ZL_MAX_MEMBERS = 1024, ZL_COUNTERS = 64, ZL_PAGE_BYTES = 4096, ZL_MAX_DIMS = 8 };
+enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS };      /* each process that maps the pool has a shared lock on this byte */
+enum { ZL_PRESENT_BYTE = ZL_MAPPED_BYTE + 1 }; /* another, which it can give up before it ends: see pool/file.c */
 enum { ZL_HUGE_PAGE_PAGES = 512, ZL_HUGE_PAGE_BYTES = ZL_HUGE_PAGE_PAGES * ZL_PAGE_BYTES };
 enum { ZL_PINNED = 0, ZL_MAX_DEVICES = 65, ZL_SLAB_RECORD_BYTES = 65536 }; /* device 0 is pinned host memory */
 
@@ -221,10 +223,8 @@ typedef struct zl_journal {
 
 /* Member n is alive while byte n of the file is locked. Each has its own journal, which stays in its core's cache.
  * Member 0 is no process. Processes that are not enrolled use its journal and counters, and its holds never end. */
-enum { ZL_NOBODY = ZL_MAX_MEMBERS };           /* the identity of member 0, which never ends */
-enum { ZL_MAPPED_BYTE = ZL_MAX_MEMBERS };      /* each process that maps the pool has a shared lock on this byte */
-enum { ZL_PRESENT_BYTE = ZL_MAPPED_BYTE + 1 }; /* another, which it can give up before it ends: see pool/file.c */
-enum { ZL_GATE_BYTES = ZL_PRESENT_BYTE + 1 };  /* from here on, one for each guest gate, which its users share */
+enum { ZL_NOBODY = ZL_MAX_MEMBERS };          /* the identity of member 0, which never ends */
+enum { ZL_GATE_BYTES = ZL_PRESENT_BYTE + 1 }; /* from here on, one for each guest gate, which its users share */
 typedef struct zl_member {
     _Alignas(64) uint32_t taken;
     uint32_t outbox_ticket; /* ZL_ROOT's ticket for this member's outbox, or 0 until it needs one */
@@ -236,6 +236,7 @@ typedef struct zl_member {
      * index. It is not journalled. */
     _Atomic uint64_t identity;
     _Atomic uint32_t has_drops;
+    _Atomic uint32_t is_leaving; /* it no longer needs the file's path. Not journalled */
     _Atomic uint64_t counters[ZL_COUNTERS];
     zl_journal_t journal;
 } zl_member_t;

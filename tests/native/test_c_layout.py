@@ -14,6 +14,7 @@ FINGERPRINTS = {
     4: "c2ac6f32e824b8bf",
     5: "d2b31ebccca7ce02",
     6: "7c1f5e71d9e8b8ff",
+    7: "88ef46734369c4c8",
 }
 LATEST = max(FINGERPRINTS)
 RAISE_THE_VERSION = f"Raise ZL_LAYOUT_VERSION to {LATEST + 1}"
@@ -35,7 +36,7 @@ CHANGES = {
     "alignment": (HEADER, "_Alignas(16) uint64_t length;", "_Alignas(8) uint64_t length;"),
     "packing": (HEADER, "typedef struct zl_slab {", "typedef struct __attribute__((packed)) zl_slab {"),
     "new struct": (HEADER, "typedef struct zl_undo {", "struct zl_topic { int readers; };\ntypedef struct zl_undo {"),
-    "kind inserted": (HEADER, "    ZL_SCOPE, ", "    ZL_TOPIC, ZL_SCOPE, "),
+    "kind inserted": (HEADER, "    ZL_SCOPE, ", "    ZL_SPARE, ZL_SCOPE, "),
     "events exchanged": (HEADER, "ZL_READABLE, ZL_WRITABLE,", "ZL_WRITABLE, ZL_READABLE,"),
     "enum value": (HEADER, "ZL_RUN_SPAN = 0x300", "ZL_RUN_SPAN = 0x400"),
     "macro": (HEADER, "(UINT64_C(1) << 32)", "(UINT64_C(1) << 33)"),
@@ -120,5 +121,5 @@ def test_only_a_new_version_is_told_its_fingerprint(tmp_path):
 
 
 def test_a_struct_from_elsewhere_over_a_block_is_found(tmp_path):
-    overlay = ("channels/queue.c", "*(zl_queue_t *)zl_address(", "*(struct topic *)zl_address(")
+    overlay = ("channels/channels.h", "(zl_queue_t *)zl_address(", "(struct topic *)zl_address(")
     assert foreign_overlays(changed_copy(tmp_path, overlay)) == {"struct topic"}
