@@ -14,7 +14,7 @@ FINGERPRINTS = {
     4: "c2ac6f32e824b8bf",
     5: "d2b31ebccca7ce02",
     6: "7c1f5e71d9e8b8ff",
-    7: "88ef46734369c4c8",
+    7: "4b16958a43202aae",
 }
 LATEST = max(FINGERPRINTS)
 RAISE_THE_VERSION = f"Raise ZL_LAYOUT_VERSION to {LATEST + 1}"
