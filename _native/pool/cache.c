@@ -25,12 +25,20 @@ bool zl_cache_has_room(const zl_pool_t *pool, uint32_t pages) {
     return cached_pages(pool) + pages <= cache_room_pages(pool);
 }
 
-/* Rounds the range out to whole huge pages, if the cache has room for the extra pages. */
+/* How many of our pages make one of the kernel's, which has 16 or 64 KiB on some Arm machines. */
+static uint32_t kernel_page_pages(void) { return (uint32_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES; }
+
+static zl_range_t round_out(uint32_t first, uint32_t pages, uint32_t unit) {
+    uint32_t start = first - first % unit;
+    return (zl_range_t){start, (uint32_t)zl_round_up(first + pages, unit) - start};
+}
+
+/* Rounds the range out to the kernel's pages, and to whole huge pages if the cache has room for the extra ones. */
 zl_range_t zl_mark_resident(zl_pool_t *pool, uint32_t first, uint32_t pages) {
-    zl_range_t exact = {first, pages}, rounded = {first / ZL_HUGE_PAGE_PAGES * ZL_HUGE_PAGE_PAGES, 0};
-    rounded.pages = (uint32_t)zl_round_up(first + pages, ZL_HUGE_PAGE_PAGES) - rounded.first;
+    zl_range_t exact = round_out(first, pages, kernel_page_pages());
+    zl_range_t rounded = round_out(first, pages, ZL_HUGE_PAGE_PAGES);
     zl_set_resident(pool, exact, true);
-    if (!zl_cache_has_room(pool, rounded.pages - pages)) return exact;
+    if (!zl_cache_has_room(pool, rounded.pages - exact.pages)) return exact;
     zl_set_resident(pool, rounded, true);
     return rounded;
 }
@@ -48,7 +56,7 @@ zl_status_t zl_warm(zl_pool_t *pool, zl_range_t range) {
  * whole ones, because the kernel would round its end up into a neighbouring block.
  * False if this kernel cannot punch at all. The pages then stay in the cache, and nothing relies on their being 0. */
 static bool punch(zl_pool_t *pool, uint32_t first, uint32_t end) {
-    uint32_t unit = (uint32_t)zl_max(1, (uint64_t)sysconf(_SC_PAGESIZE) / ZL_PAGE_BYTES);
+    uint32_t unit = kernel_page_pages();
     first = (uint32_t)zl_round_up(first, unit);
     end -= end % unit;
     if (first >= end) return true;

@@ -1,10 +1,9 @@
 """The C code as it is built for users: it compiles without a warning, and it can neither print nor abort."""
 
 import re
-import shutil
 
 import pytest
-from c_programs import CC, CORE, NATIVE, PYTHON, STRICT, compile_each, symbols
+from c_programs import CC, NATIVE, PYTHON, STRICT, compile_each, run, symbols
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +28,6 @@ def test_only_the_debug_build_can_print_or_abort(release_objects, tmp_path):
     assert "abort" in noisy_calls(compile_each([*CC, *STRICT, "-O2", "-DZL_DEBUG"], [NATIVE / "pool/lock.c"], tmp_path))
 
 
-def test_the_core_compiles_cleanly_for_arm64(tmp_path):
-    compiler = "aarch64-linux-gnu-gcc"
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
-    assert compile_each([compiler, *STRICT, "-O2"], CORE, tmp_path)
+def test_no_file_counts_on_a_signed_char():
+    """It is unsigned on Arm."""
+    run(*CC, *STRICT, *PYTHON, "-funsigned-char", "-fsyntax-only", *sorted((NATIVE / "python").glob("*.c")))
