@@ -1,5 +1,4 @@
-/* DLPack's table of C functions, for a torch before 2.10, which has none. It is made of calls that Python could make.
- */
+/* DLPack's table of C functions, which torch lacks before 2.10, made of calls that Python could make. */
 #include "python/glue.h"
 
 /* The struct in a capsule, from before DLPack had versions. */
@@ -29,16 +28,15 @@ static int import_managed(dl_managed_t *managed, void **tensor) {
     return *tensor ? 0 : -1;
 }
 
-/* Consumes the tuple, and gives its length or -1. Of a longer one than a plain tensor has, it reads only the start. */
+/* Gives the tuple's length or -1. Of a longer one than a plain tensor has, it reads only the start. */
 static int32_t read_sizes(PyObject *tuple, int64_t *sizes) {
-    Py_ssize_t count = tuple ? PyTuple_Size(tuple) : -1;
+    Py_ssize_t count = PyTuple_Size(tuple);
     for (Py_ssize_t i = 0; i < count && i < ZL_MAX_DIMS; i++) sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
-    Py_XDECREF(tuple);
     return PyErr_Occurred() ? -1 : (int32_t)count;
 }
 
 /* Not through a capsule, which is slower and in which torch alters the strides of dimensions of size 1. The result
- * lasts until this thread's next call. */
+ * lasts until this thread's next call. A question can run Python code that makes one, so all are asked first. */
 static int borrow(void *tensor, dl_tensor_t *described) {
 #define QUESTION(question) question = {.name = #question, .owner = &tensor_base}
     static zl_question_t QUESTION(is_cpu), QUESTION(data_ptr), QUESTION(shape), QUESTION(stride);
@@ -48,8 +46,12 @@ static int borrow(void *tensor, dl_tensor_t *described) {
     if (on_host <= 0) return on_host;
     int64_t address = zl_take_integer(zl_ask(&data_ptr, tensor));
     described->data = (void *)(uintptr_t)address;
-    bool failed = address == -1 || (described->ndim = read_sizes(zl_ask(&shape, tensor), sizes)) < 0 ||
-                  read_sizes(zl_ask(&stride, tensor), strides) < 0;
+    PyObject *size_tuple = address == -1 ? NULL : zl_ask(&shape, tensor);
+    PyObject *stride_tuple = size_tuple ? zl_ask(&stride, tensor) : NULL;
+    bool failed =
+        !stride_tuple || (described->ndim = read_sizes(size_tuple, sizes)) < 0 || read_sizes(stride_tuple, strides) < 0;
+    Py_XDECREF(size_tuple);
+    Py_XDECREF(stride_tuple);
     return failed ? -1 : 0;
 }
 

@@ -301,7 +301,15 @@ def test_with_no_way_to_swap_tensors_go_torchs_way(pool, monkeypatch):
     monkeypatch.setattr(storages, "any_swap", lambda: None)
     with mp.cuda.use_pool():
         tensor = counting()
-    assert (mp.is_pooled(mp.share(tensor)), fallbacks()) == (False, {"unmovable": 1})
+    assert (mp.is_pooled(mp.share(tensor)), fallbacks()) == (False, {"use_pool_unavailable": 1, "unmovable": 1})
+
+
+def test_where_torchs_mempool_will_not_do_a_tensor_is_moved_as_any_other(pool, monkeypatch):
+    monkeypatch.setattr(storages, "pool_release", lambda: None)
+    with mp.cuda.use_pool():
+        tensor = counting()
+    assert (mp.is_pooled(tensor), fallbacks()) == (False, {"use_pool_unavailable": 1})
+    assert (mp.is_pooled(mp.share(tensor)), tensor.tolist()) == (True, list(range(24)))
 
 
 def test_torchs_own_reducer_explains_why_it_cannot_send_a_pooled_tensor(pool):

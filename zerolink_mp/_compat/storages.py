@@ -220,8 +220,10 @@ def pool_release() -> Any:
     """Returns what lets torch free a MemPool's segments. It is only looked up, since a call would start CUDA.
 
     Destroying the MemPool does that too, but torch 2.11 then aborts if any thread is inside ``use_mem_pool``.
+    While torch had MemPoolContext, before 2.8, a MemPool took every thread's allocations, and segments that were freed
+    outside that context went to cudaFree and not to their own allocator.
     """
-    if torch.version.cuda is None:
+    if torch.version.cuda is None or hasattr(torch.cuda, "MemPoolContext"):
         return None
     release = torch._C._cuda_releasePool
     expect(callable(torch.cuda.CUDAPluggableAllocator.allocator), "a pluggable allocator gives what a MemPool takes")

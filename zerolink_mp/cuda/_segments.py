@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from .._base.extension import ffi, lib, native
 from .._compat import storages
 from .._memory import home, slabs
+from .._memory.fallbacks import Fallback, count_fallback
 from .._memory.pool import MemoryPool
 from .._tensors import addresses
 from . import _driver, _gpus, _mappings, _reaper, _streams, _torch, vmm
@@ -140,11 +141,13 @@ class _Routing(TorchFunctionMode):
 def use_pool(device: torch.device | str | int = "cuda") -> Iterator[None]:
     """Makes this thread's torch allocations on a GPU land in slabs, so that sending them copies nothing.
 
-    Where there are no slabs on that GPU, allocations stay torch's own.
+    Where there are no slabs on that GPU, and before torch 2.8, allocations stay torch's own.
     """
     global _last_used
     ordinal = _torch.ordinal_of(device)
     if (gpu := _gpus.usable(ordinal)) is None or storages.pool_release() is None or storages.any_swap() is None:
+        if gpu is not None:
+            count_fallback(Fallback.use_pool_unavailable)
         yield
         return
     is_in_a_loop, routing = time.monotonic() - _last_used < _LOOP_SECONDS, _Routing(gpu)
