@@ -7,15 +7,20 @@ import struct
 
 # Each call's number on x86-64 and on aarch64.
 _NUMBERS = {
+    "epoll_create1": (291, 20),
+    "eventfd2": (290, 19),
     "fallocate": (285, 47),
     "fcntl": (72, 25),
+    "flock": (73, 32),
     "ioctl": (16, 29),
     "madvise": (28, 233),
     "memfd_create": (319, 279),
     "mknodat": (259, 33),
     "mremap": (25, 216),
     "remap_file_pages": (216, 234),
+    "sched_yield": (24, 124),
     "set_robust_list": (273, 99),
+    "statfs": (137, 43),
 }
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 IS_SUPPORTED = os.uname().machine in _MACHINES
@@ -32,17 +37,24 @@ RULES = {
     "MADV_POPULATE_WRITE": ("madvise", (2, 23), errno.EINVAL),
     "MADV_COLLAPSE": ("madvise", (2, 25), errno.EINVAL),
     "FALLOC_FL_PUNCH_HOLE": ("fallocate", (1, 3), errno.EOPNOTSUPP),
+    "F_SETOWN": ("fcntl", (1, 8), errno.EINVAL),
+    "F_SETSIG": ("fcntl", (1, 10), errno.EINVAL),
     "F_OFD_GETLK": ("fcntl", (1, 36), errno.EINVAL),
     "F_OFD_SETLK": ("fcntl", (1, 37), errno.EINVAL),
     "F_SETPIPE_SZ": ("fcntl", (1, 1031), errno.EPERM),
     "TIOCOUTQ": ("ioctl", (1, 0x5411), errno.ENOTTY),
     "FIONREAD": ("ioctl", (1, 0x541B), errno.ENOTTY),
+    "epoll_create1": ("epoll_create1", None, errno.ENOSYS),
+    "eventfd": ("eventfd2", None, errno.ENOSYS),
     "fallocate": ("fallocate", None, errno.EPERM),
+    "flock": ("flock", None, errno.ENOSYS),
     "memfd_create": ("memfd_create", None, errno.ENOSYS),
     "mknodat": ("mknodat", None, errno.EPERM),
     "mremap": ("mremap", None, errno.ENOSYS),
     "remap_file_pages": ("remap_file_pages", None, errno.ENOSYS),
+    "sched_yield": ("sched_yield", None, errno.ENOSYS),
     "set_robust_list": ("set_robust_list", None, errno.ENOSYS),
+    "statfs": ("statfs", None, errno.ENOSYS),
 }
 
 _LOAD, _SKIP_UNLESS_EQUAL, _RETURN = 0x20, 0x15, 0x06

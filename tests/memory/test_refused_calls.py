@@ -1,5 +1,6 @@
 """A sandbox may refuse any optional system call. The package then takes another way, or says what is lost."""
 
+import asyncio
 import json
 import os
 import random
@@ -11,7 +12,7 @@ import seccomp
 import torch
 from report_support import command, kill_inside_the_lock
 from seccomp import refuse
-from support import MIB, PATIENCE_S, finish, kill, run_script, start, stay, values_in
+from support import MIB, PATIENCE_S, finish, is_running, kill, run_script, start, stay, values_in, wait_until
 
 import zerolink_mp as mp
 from zerolink_mp._base.extension import lib
@@ -55,7 +56,9 @@ def hold_and_stay(queue):
 
 
 @pytest.mark.parametrize(
-    "refused", [*((name,) for name in OPTIONAL), GVISOR, OPTIONAL], ids=[*OPTIONAL, "as gVisor", "all"]
+    "refused",
+    [*(pytest.param([name], marks=pytest.mark.slow) for name in OPTIONAL), GVISOR, OPTIONAL],
+    ids=[*OPTIONAL, "as gVisor", "all"],
 )
 def test_bytes_and_recovery_need_no_optional_call(fork, name, refused):
     finish(start(fork, work_without, refused, fork, name))
@@ -76,8 +79,55 @@ def work_without(refused, fork, name):
     assert (queue.get(timeout=PATIENCE_S) == 3).all()
     assert values_in(tensor) == [7]
     del tensor
+    use_the_other_channels(fork, name)
     assert mp.stats().live_bytes == 0
     mp._memory.check()
+
+
+def use_the_other_channels(fork, name):
+    with mp.use_pool():
+        born = torch.full((MIB,), 4, dtype=torch.uint8)
+    named, topic = mp.open_queue(name), mp.Topic(name)
+    with topic.subscribe() as subscription:
+        named.put(born)
+        topic.publish(named.get(timeout=PATIENCE_S))
+        assert subscription.get(timeout=PATIENCE_S).data_ptr() == born.data_ptr()
+    cached = mp.CachedDataset([born], 8 * MIB)
+    assert values_in(cached[0]) == values_in(cached[0]) == [4]
+    with fork.Pool(1) as pool:
+        assert pool.apply(bytearray, (b"5" * 5 * MIB,)) == b"5" * 5 * MIB
+
+
+@pytest.mark.parametrize("refused", ["F_SETOWN", "F_SETSIG"])
+def test_workers_that_can_get_no_signal_still_end_with_their_parent(fork, refused):
+    def employ():
+        refuse(refused)
+        pool = fork.Pool(1)
+        pids.put(pool.apply(os.getpid))
+        stay()
+
+    pids = fork.Queue()
+    parent = start(fork, employ)
+    worker = pids.get(timeout=PATIENCE_S)
+    kill(parent)
+    wait_until(lambda: not is_running(worker))
+
+
+@pytest.mark.parametrize(
+    ("refused", "call"),
+    [
+        ("eventfd", lambda queue: iter(mp.DataLoader([1], num_workers=1))),
+        ("epoll_create1", lambda queue: queue.fileno()),
+        ("F_SETPIPE_SZ", lambda queue: asyncio.run(asyncio.wait_for(queue.put_async(2), PATIENCE_S))),
+    ],
+)
+def test_what_has_no_other_way_raises_and_loses_nothing(refused, call):
+    refuse(refused)
+    queue = mp.Queue(1)
+    queue.put(1)
+    with pytest.raises(OSError, match=os.strerror(seccomp.RULES[refused][2])):
+        call(queue)
+    assert (queue.get_nowait(), queue.qsize()) == (1, 0)
 
 
 def test_without_madv_remove_memory_still_goes_back(peer):
@@ -170,6 +220,10 @@ def test_a_pipe_whose_backlog_the_kernel_will_not_tell_carries_on():
         (["remap_file_pages"], "system-calls", "warning", "closed all its descriptors"),
         (["F_SETPIPE_SZ"], "system-calls", "warning", "asynchronous put"),
         (["TIOCOUTQ"], "system-calls", "warning", "two-way Pipe"),
+        (["F_SETSIG"], "system-calls", "warning", "outlives its killed parent"),
+        (["eventfd"], "system-calls", "warning", "DataLoader cannot start workers"),
+        (["epoll_create1"], "system-calls", "warning", "fileno() raises"),
+        (["flock"], "system-calls", "warning", "GPU tensors cannot be pooled with ZEROLINK_DIR"),
         (["MADV_COLLAPSE"], "huge-pages", None, "pages"),
         (["mknodat"], "folder", "warning", "not permitted"),
         (["set_robust_list"], "transfer", "failed", "refuses set_robust_list"),

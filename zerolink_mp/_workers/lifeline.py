@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import socket
+import threading
 from multiprocessing.connection import Connection
 
 from .._base import forks
@@ -41,15 +42,22 @@ def close(end: int) -> None:
     os.close(end)
 
 
+def _die_with_parent(end: int, timeout_ms: int | None) -> None:
+    poller = select.poll()
+    poller.register(end, select.POLLIN)
+    if poller.poll(timeout_ms):
+        signal.raise_signal(signal.SIGKILL)
+
+
 def tie(given: Connection) -> int:
     """Called by the worker. The end that it returns must stay open until the process is gone."""
     _own_ends.add(end := os.dup(given.fileno()))
     given.close()
-    fcntl.fcntl(end, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    poller = select.poll()
-    poller.register(end, select.POLLIN)
-    if poller.poll(0):  # the parent has gone already
-        signal.raise_signal(signal.SIGKILL)
+    try:
+        fcntl.fcntl(end, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    except OSError:  # a sandbox refuses one. A thread does the same, once it can get the GIL
+        threading.Thread(target=_die_with_parent, args=(end, None), name="zerolink-lifeline", daemon=True).start()
+    _die_with_parent(end, 0)  # it may have gone already
     return end

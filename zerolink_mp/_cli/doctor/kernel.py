@@ -4,6 +4,8 @@ import ctypes
 import errno
 import mmap
 import os
+import select
+import signal
 import socket
 import tempfile
 from collections.abc import Callable
@@ -39,6 +41,11 @@ def _losses(fd: int, page: mmap.mmap) -> dict[str, dict[str, Callable[[], object
         copy = _call("mremap", address, zero, _PAGE, _MREMAP_MAYMOVE)
         return _call("remap_file_pages", copy, _PAGE, 0, zero, 0)
 
+    def ask_for_a_signal() -> None:
+        end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        fcntl.fcntl(end, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+
     return {
         "Freed memory is reused, but goes back to the system only when the job ends": {
             "MADV_REMOVE": lambda: page.madvise(mmap.MADV_REMOVE),
@@ -55,6 +62,12 @@ def _losses(fd: int, page: mmap.mmap) -> dict[str, dict[str, Callable[[], object
         "Only the pool's limit keeps the writer of a two-way Pipe from running far ahead": {
             "TIOCOUTQ": lambda: fcntl.ioctl(socket.socketpair()[0].detach(), termios.TIOCOUTQ, bytes(4))
         },
+        "A worker outlives its killed parent for as long as one of its calls keeps the GIL": {
+            "F_SETOWN with F_SETSIG": ask_for_a_signal
+        },
+        "Our DataLoader cannot start workers, and GPU tensors cannot be pooled": {"eventfd": lambda: os.eventfd(0)},
+        "A queue's fileno() raises": {"epoll_create1": select.epoll},
+        f"GPU tensors cannot be pooled with {folder.VARIABLE}": {"flock": lambda: fcntl.flock(fd, fcntl.LOCK_EX)},
     }
 
 
