@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import itertools
 import multiprocessing
 import os
 import random
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -18,16 +20,16 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import PATIENCE_S, die, finish, is_running, kill, receive, start, stay, wait_until
+from support import PATIENCE_S, die, finish, is_running, kill, receive, start, stay, wait_until, wait_until_asleep
 from torch.utils.data import Subset
 
 import zerolink_mp as mp
+from zerolink_mp._data.loading import team
 
 from .loader_support import QUIET, Counting, Noisy, Poisoned, assert_same_as_torch, epochs, kill_worker, plain, restarts
 
 pytestmark = QUIET
 TORCHS = torch.utils.data.DataLoader
-KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "16"))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,10 @@ def pinning(monkeypatch):
     threads = set()
     answers = {"is_available": True, "current_accelerator": torch.device("cpu"), "current_device_index": 0}
     for name, answer in (answers | {"set_device_index": None}).items():
-        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer: answer, raising=False)
+    if torch.__version__ < "2.7":  # it asks CUDA instead
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x, *_: threads.add(threading.get_ident()) or x.clone())
     yield
     assert threads
@@ -176,6 +181,24 @@ def test_a_batch_that_needed_its_dead_sender_is_made_again(tmp_path):
     assert list(batches) == [0, 1, 2, 3]
 
 
+def test_a_reply_that_its_workers_death_took_back_is_not_waited_for():
+    batches = iter(mp.DataLoader(Poisoned(0, times=1), num_workers=1))
+    replies = batches._context.team._seats[0].replies
+    lengths = itertools.chain([1], iter(replies._channel.length, None))  # as in the middle of a put
+    replies.qsize = lengths.__next__
+    assert len(list(batches)) == 48
+
+
+def test_a_spare_normal_value_is_restored_only_until_it_is_used():
+    def draws(kind, kills):
+        return epochs(kind, range(8), kills, 1, batch_size=1, num_workers=1, prefetch_factor=1, collate_fn=draw_if_odd)
+
+    def draw_if_odd(numbers):
+        return numbers[0] % 2 and np.random.normal()
+
+    assert draws(mp.DataLoader, (2, 4, 6)) == draws(TORCHS, ())
+
+
 def load_and_stay(method, connection):
     loader = mp.DataLoader([0], num_workers=1, collate_fn=hang, multiprocessing_context=method)
     connection.send((batches := iter(loader))._workers[0].pid)
@@ -251,6 +274,30 @@ def test_ctrl_c_ends_the_wait_for_a_batch_and_for_a_new_epoch():
     assert list(loader) == list(range(8))
 
 
+def stay_until_interrupted(begun, unwound, _):
+    try:
+        begun.release()
+        stay()
+    finally:
+        unwound.release()
+
+
+def test_a_loop_that_ends_at_ctrl_c_does_not_wait_for_slow_batches(quick_ctx, monkeypatch, capfd):
+    monkeypatch.setattr(team, "_EXIT_SECONDS", PATIENCE_S)
+    begun, unwound = quick_ctx.Semaphore(0), quick_ctx.Semaphore(0)
+    collate_fn = functools.partial(stay_until_interrupted, begun, unwound)
+    batches = iter(mp.DataLoader(range(8), num_workers=2, collate_fn=collate_fn, multiprocessing_context=quick_ctx))
+    workers = list(batches._workers)
+    assert all(begun.acquire(timeout=PATIENCE_S) for _ in workers)
+    for worker in workers:
+        wait_until_asleep(worker.pid)
+        os.kill(worker.pid, signal.SIGINT)
+        wait_until_asleep(worker.pid)
+    assert unwound.get_value() == 0
+    del batches
+    assert ([worker.exitcode for worker in workers], unwound.get_value(), capfd.readouterr().err) == ([0, 0], 2, "")
+
+
 def test_a_second_ctrl_c_ends_a_sampler_that_hangs():
     def indices():
         while True:
@@ -283,25 +330,24 @@ def fingerprints(kind, dataset, seed, **options):
     return [[zlib.crc32(np.asarray(value)) for value in batch.values()] for _ in range(2) for batch in loader]
 
 
-@pytest.mark.watchdog(90 + KILLS)
-def test_storm_of_kills(fork, pinning):
+@pytest.mark.parametrize("wanted", [16, pytest.param(1000, marks=pytest.mark.slow)])
+def test_storm_of_kills(fork, pinning, wanted):
     """Workers die at random instants: starting, collating, sending, idle, catching up and exiting."""
-    cases = [
-        (dataset, options | {"persistent_workers": persistent, "pin_memory": pin})
-        for pin in (True, False)
-        for persistent in (False, True)
-        for dataset, options in ((Noisy(64), {"shuffle": True}), (Counting(61), {}))
-    ]
-    kills, stop = mp.RawValue("i"), mp.Event()
-    for seed, (dataset, options) in enumerate(itertools.cycle(cases)):
+    cases = []
+    for seed, (pin, persistent, is_stream) in enumerate(itertools.product((True, False), repeat=3)):
+        options = {"pin_memory": pin, "persistent_workers": persistent, "shuffle": not is_stream}
+        run = functools.partial(fingerprints, dataset=Counting(61) if is_stream else Noisy(64), seed=seed, **options)
         began = time.monotonic()
-        expected = fingerprints(TORCHS, dataset, seed, **options)
+        cases.append((run, run(TORCHS), time.monotonic() - began))
+    longest_pause_s = statistics.median(seconds for *_, seconds in cases) / 3
+    kills, stop = mp.RawValue("i"), mp.Event()
+    for number, (run, expected, _) in enumerate(itertools.cycle(cases), 1):
         stop.clear()
-        killer = start(fork, kill_at_random, os.getpid(), seed, (time.monotonic() - began) / 2, kills, stop)
-        found = fingerprints(mp.DataLoader, dataset, seed, retries=1000, **options)
+        killer = start(fork, kill_at_random, os.getpid(), number, longest_pause_s, kills, stop)
+        found = run(mp.DataLoader, retries=1000)
         stop.set()
         finish(killer)
-        assert found == expected, (seed, type(dataset), options)
-        if restarts() >= KILLS and seed >= len(cases) - 1:
+        assert found == expected, run
+        if restarts() >= wanted and number >= len(cases):
             break
-    print(f"{kills.value} kills, {restarts()} restarts, {2 * (seed + 1)} epochs")
+    print(f"{kills.value} kills, {restarts()} restarts, {2 * number} epochs")

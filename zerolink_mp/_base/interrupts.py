@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # the wrappers in `signal` take ten times as long
 import signal
 import sys
 import threading
@@ -22,9 +23,9 @@ class Hold:
 
     def __enter__(self) -> None:
         # Only the main thread runs handlers.
-        if threading.current_thread() is threading.main_thread() and callable(old := signal.getsignal(signal.SIGINT)):
+        if threading.current_thread() is threading.main_thread() and callable(old := _signal.getsignal(signal.SIGINT)):
             self._handler = old
-            signal.signal(signal.SIGINT, self)
+            _signal.signal(signal.SIGINT, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._came_at is None:
@@ -38,8 +39,8 @@ class Hold:
             self._handler(signal.SIGINT, sys._getframe())
 
     def __exit__(self, *error: object) -> None:
-        if self._handler is not None and signal.getsignal(signal.SIGINT) is self:
-            signal.signal(signal.SIGINT, self._handler)
+        if self._handler is not None and _signal.getsignal(signal.SIGINT) is self:
+            _signal.signal(signal.SIGINT, self._handler)
         self.deliver()
 
 

@@ -169,6 +169,9 @@ def _iterator_class(base: Any) -> Any:
                 self._workers = self._context.team.processes
                 super()._reset(loader, first_iter)
             elif self._shutdown or self._pid != os.getpid():  # the persistent workers have failed, or are not ours
+                if self._worker_pids_set:  # a forked child has inherited the entry, and torch refuses a second
+                    torch._C._remove_worker_pids(id(self))
+                    self._worker_pids_set = False
                 type(self).__init__(self, loader, self._staff)
             else:
                 with self._hold:

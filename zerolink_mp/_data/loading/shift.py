@@ -22,6 +22,7 @@ from ..._compat.loaders import Outcome, Task
 from ..._workers import lifeline
 from .. import loader, worker
 from . import datasets, generators
+from .ctrl_c import CtrlC
 from .failures import Failure
 from .history import History, Mark
 from .streams import Stream
@@ -58,19 +59,18 @@ _NOT_SEEN = object()
 _shift: _Shift
 
 
-def serve(end: Connection, tasks: Queue, replies: Queue, job: loaders.Job, handover: Handover | None) -> None:
+def serve(
+    end: Connection, tasks: Queue, replies: Queue, ctrl_c: CtrlC, job: loaders.Job, handover: Handover | None
+) -> None:
     global _shift
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        # Ctrl-C reaches every process of the job, and the loop may go on after it. SIG_IGN would pass to subprocesses.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        signal.siginterrupt(signal.SIGINT, False)
     lifeline.tie(end)
     gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
     _shift = _Shift(tasks, replies, handover)
     if handover is not None:
         datasets.undo(handover.changes)
     try:
-        loaders.run(job, _shift, Failure)
+        with ctrl_c.put_off():
+            loaders.run(job, _shift, Failure)
     except Exception:
         _shift.give_up(Notice.FAULT, Failure(where=_where()))
 
@@ -166,7 +166,7 @@ class _Shift:
             self._check_step(outcome, data)
             return
         self._awaits_answer = False
-        mark = self._mark(outcome, data)
+        mark = tuple(self._mark(outcome, data) or ()) or None  # pickle is slow to look a class up
         try:
             self._send((self._number, int(outcome), data, mark), worker.substitute_slices(data))
         except Exception:

@@ -6,8 +6,10 @@ import collections
 import contextlib
 import itertools
 import os
+import pickle
 import queue
 import select
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from multiprocessing import connection, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from ..._base import handlers
+from ..._base import handlers, tracing
 from ..._base.errors import WorkerDiedError
 from ..._base.extension import lib, native
 from ..._channels import spill
@@ -24,8 +26,9 @@ from ..._compat.loaders import SPELL_SECONDS, Job, Outcome, Task
 from ..._workers import endings, lifeline
 from ..._workers.endings import Death
 from . import datasets, shift
+from .ctrl_c import CtrlC
 from .failures import Failure
-from .history import History
+from .history import History, Mark
 from .shift import Notice
 
 Answer = tuple[Task | None, Any]
@@ -45,6 +48,7 @@ class _Seat:
         self.worker_id, self.job = worker_id, job
         self.tasks, self.replies = Queue(), Queue()
         self.bell = self.replies._reader.fileno()
+        self.ctrl_c = CtrlC()
         self.end = -1
         """Our end of the lifeline."""
         self.unanswered: collections.deque[tuple[int, Task]] = collections.deque()
@@ -101,7 +105,7 @@ class Team:
         end, far_end = lifeline.create()
         try:
             with far_end:
-                arguments = far_end, seat.tasks, seat.replies, seat.job, handover
+                arguments = far_end, seat.tasks, seat.replies, seat.ctrl_c, seat.job, handover
                 process = self._make_process(target=shift.serve, args=arguments)
                 process.daemon = True
                 process.start()
@@ -128,7 +132,7 @@ class Team:
             raise
 
     def receive(self, timeout: float) -> Answer:
-        """Gives no task if `tend` has something to do, or after `wake`."""
+        """Gives no task if `tend` has something to do, or after `wake`. It may raise Empty before the timeout."""
         deadline = time.monotonic() + timeout
         while True:
             seats = [seat for seat in self._seats if not seat.is_vacant]
@@ -163,12 +167,18 @@ class Team:
         os.eventfd_write(self._alarm.fileno(), 1)
 
     def _read(self, seat: _Seat) -> Answer:
+        # The queue's length counts a reply that is being put, which its worker's death undoes. So this must not wait.
+        # An error in taking a reply, unlike one in loading it, leaves it in the queue.
+        message = seat.replies._channel[:0]
         try:
-            reply = seat.replies.get()
-        except Exception as error:
+            reply = _load(message)
+        except BaseException as error:
             if handlers.caused(error):
+                seat.replies._channel.give_back(message)
                 raise
             return self._answer_unreadable(seat, Failure(where=f"in loading a batch of worker {seat.worker_id}"))
+        finally:
+            del message  # a traceback would keep it
         if reply is spill.ABSENT:
             return _NO_ANSWER
         if isinstance(reply[0], Notice):
@@ -181,7 +191,7 @@ class Team:
         if outcome == Outcome.END:
             seat.ended_in = task.epoch
         if seat.obstacle is None:
-            seat.history.record(task, Outcome(outcome), mark)
+            seat.history.record(task, Outcome(outcome), mark and Mark(*mark))
         return task, data
 
     def _answer_unreadable(self, seat: _Seat, failure: Failure) -> Answer:
@@ -245,6 +255,7 @@ class Team:
         native.discard_unread(seat.tasks._channel)
         for number, unanswered in seat.unanswered:
             seat.tasks.put((number, *unanswered))
+        seat.ctrl_c = CtrlC()
         self._start(seat, shift.Handover(seat.history, self._original.changes(), self._epoch))
         self.processes[seat.worker_id] = seat.process
         seat.is_ready = seat.has_died = seat.is_vacant = False
@@ -277,10 +288,9 @@ class Team:
                 native.discard_unread(seat.tasks._channel)
                 with contextlib.suppress(MemoryError):
                     seat.tasks.put(None)
-            for seat in seats:
-                if not seat.is_vacant and not _exits(seat):
-                    seat.process.terminate()
-                    _exits(seat)
+            for seat in [seat for seat in seats if not seat.is_vacant and not _exits(seat)]:
+                seat.process.terminate()
+                _exits(seat)
         finally:
             for seat in seats:
                 seat.cut_lifeline()  # which kills a worker that is still there
@@ -291,9 +301,14 @@ class Team:
             self._alarm.close()
 
 
+def _load(message: native.Lease) -> Any:
+    return pickle.loads(message)
+
+
 def _exits(seat: _Seat) -> bool:
     deadline = time.monotonic() + _EXIT_SECONDS
     while seat.process.exitcode is None and time.monotonic() < deadline:
+        seat.ctrl_c.let_through(seat.process)
         native.discard_unread(seat.replies._channel)  # a reply for which the pool had no room waits to be read
         if connection.wait([seat.end], SPELL_SECONDS):
             return True
@@ -310,3 +325,6 @@ def _show(indices: Any) -> str:
 
 def _warn(text: str) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+
+tracing.add(sys.modules[__name__], "_load", "rebuild")
