@@ -52,6 +52,7 @@ static zl_status_t deliver(zl_pool_t *pool, uint32_t subscription) {
         zl_end_ticket(pool, pool->blocks[subscription].first);
     else
         ZL_ADD(pool, queue->length, 1);
+    atomic_thread_fence(memory_order_release); /* zl_topic_attend() takes the new sequence for proof of the length */
     ZL_SET(pool, queue->sequence, sequence);
     zl_commit(pool);
     if (ZL_OBSERVED) queue->puts++;
