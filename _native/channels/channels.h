@@ -103,6 +103,7 @@ zl_status_t zl_topic_check_room(zl_port_t *port);
 zl_status_t zl_topic_subscribe(zl_port_t *port, uint32_t subscription, bool drops);
 /* Call before each look at a queue. For a subscription, it makes this process the reader and fetches what is owed. */
 zl_status_t zl_topic_attend(zl_port_t *port);
+uint64_t zl_topic_length(zl_port_t *port);   /* of a subscription, as a get would find it. It never waits */
 zl_status_t zl_topic_leave(zl_port_t *port); /* lets the subscription lapse, if this process is its reader */
 
 /* claims.c. A claim is a get that can be undone until it is finished. It is abandoned when its process dies, or ends

@@ -35,13 +35,16 @@ static void drop_oldest(zl_pool_t *pool, uint32_t subscription) {
     zl_end_ticket(pool, pool->blocks[subscription].first);
 }
 
+/* An interrupted reader puts its message back, though a newer one may have taken the place. */
+static bool is_overfull(const zl_queue_t *queue) { return queue->drops && ZL_PEEK(queue->length) > queue->capacity; }
+
 /* Gives a subscription the last message, and commits. The oldest goes in the same commit, or a death in between would
  * leave a reader of the newest message with none. `length` ends as it was, and is not touched: it is read without the
  * lock. */
 static zl_status_t deliver(zl_pool_t *pool, uint32_t subscription) {
     zl_queue_t *queue = zl_queue_at(pool, subscription);
+    for (; is_overfull(queue); zl_commit(pool)) drop_oldest(pool, subscription);
     if (!zl_is_behind(pool, queue)) return ZL_OK;
-    for (; queue->drops && queue->length > queue->capacity; zl_commit(pool)) drop_oldest(pool, subscription);
     if (!zl_new_ticket(pool, last_message(pool, queue->topic), subscription, false))
         return zl_no_record(pool, ZL_NO_TICKETS);
     uint64_t sequence = zl_queue_at(pool, queue->topic)->sequence;
@@ -67,7 +70,7 @@ static void lapse(zl_pool_t *pool, uint32_t subscription) {
 }
 
 /* Maps every subscription, and finishes what a dead publisher began. ZL_AGAIN if one holds the publisher back. Asking
- * whether a reader is alive takes a system call, so that is done only for one who has fallen behind. */
+ * whether a reader is alive takes a system call, so that is done only while its backlog is full, or has doubled. */
 static zl_status_t make_way(zl_pool_t *pool, uint32_t topic) {
     zl_status_t verdict = ZL_OK, status;
     ZL_FOR_EACH_TICKET (pool, topic, ticket) {
@@ -76,10 +79,12 @@ static zl_status_t make_way(zl_pool_t *pool, uint32_t topic) {
         if (!zl_reach_block(pool, subscription)) return ZL_NO_ADDRESSES;
         if ((status = deliver(pool, subscription))) return status;
         zl_queue_t *queue = zl_queue_at(pool, subscription);
-        if (!queue->reader || queue->length < queue->capacity) continue;
+        bool is_full = queue->length >= queue->capacity;
+        bool has_doubled = queue->length > 1 && !(queue->length & (queue->length - 1));
+        if (!queue->reader || !(is_full || has_doubled)) continue;
         if (zl_has_ended(pool, queue->reader))
             lapse(pool, subscription);
-        else if (!queue->drops)
+        else if (is_full && !queue->drops)
             verdict = ZL_AGAIN;
     }
     return verdict;
@@ -168,14 +173,32 @@ zl_status_t zl_topic_subscribe(zl_port_t *port, uint32_t subscription, bool drop
     return status;
 }
 
-/* The reads without the lock only decide whether to take it. A wrong "no" is followed by a wake, or by a bell. */
+/* Without the lock. A wrong "no" is followed by a wake, or by a bell. */
+static bool seems_behind(const zl_pool_t *pool, const zl_queue_t *queue) {
+    return ZL_PEEK(zl_queue_at(pool, queue->topic)->sequence) !=
+           ZL_RACY(__atomic_load_n(&queue->sequence, __ATOMIC_ACQUIRE));
+}
+
+/* It counts the message that is owed, and does not fetch it. Whoever only asks must not become the reader. */
+uint64_t zl_topic_length(zl_port_t *port) {
+    zl_pool_t *pool = port->pool;
+    const zl_queue_t *queue = zl_queue_at(pool, port->queue);
+    bool is_owed = seems_behind(pool, queue);
+    uint64_t length = zl_queue_length(port);
+    if (is_owed && zl_try_lock(pool)) {
+        length = queue->length + seems_behind(pool, queue);
+        zl_unlock(pool);
+    } else if (is_owed) {
+        length = zl_max(length, 1);
+    }
+    return queue->drops ? zl_min(length, queue->capacity) : length;
+}
+
 zl_status_t zl_topic_attend(zl_port_t *port) {
     zl_pool_t *pool = port->pool;
     zl_queue_t *queue = zl_queue_at(pool, port->queue);
     if (!queue->topic) return ZL_OK;
-    if (ZL_PEEK(queue->reader) == zl_identity(pool) &&
-        ZL_PEEK(zl_queue_at(pool, queue->topic)->sequence) ==
-            ZL_RACY(__atomic_load_n(&queue->sequence, __ATOMIC_ACQUIRE)) &&
+    if (ZL_PEEK(queue->reader) == zl_identity(pool) && !seems_behind(pool, queue) && !is_overfull(queue) &&
         !zl_may_need_repair(pool))
         return ZL_OK;
     zl_status_t status = zl_lock_as_member(pool);

@@ -76,8 +76,10 @@ static zl_port_t subscribe(uint64_t depth, bool drops) {
 
 static uint64_t next_number(zl_port_t *port) { /* 0 if there is none */
     letter_t letter;
+    uint64_t promised = zl_topic_length(port);
     overwrite_free_blocks(pool, 20 * KIB);
     EXPECT_OK(zl_topic_attend(port));
+    EXPECT_EQUAL(zl_queue_length(port), promised);
     return get_letter(port, &letter) ? letter.number : 0;
 }
 

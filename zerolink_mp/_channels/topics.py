@@ -110,12 +110,13 @@ class Subscription(Reading):
         return not self._closed and self.qsize() >= self._channel.capacity
 
     def close(self) -> None:
-        """Gives up the unread messages, and lets a waiting publisher go on. Dropping the subscription does so too."""
+        """Gives up the unread messages, and lets a waiting publisher go on, even if a child has inherited a copy."""
         if self._closed:
             return
         channel, self._dropped = self._channel, self._channel.dropped
+        channel.reader_closed = True  # first, or a get() in another thread would take the subscription up again
         channel.unsubscribe()
-        self._closed = channel.reader_closed = True
+        self._closed = True
         del self._channel, self._topic
         if (loops := sys.modules.get(f"{__package__}.loops")) is not None:
             loops.rouse(channel)
