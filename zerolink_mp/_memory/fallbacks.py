@@ -44,6 +44,7 @@ class Fallback(enum.Enum):
     other_pool = "shared memory was sent from outside its channel's pool, so a host tensor went with a spare copy"
     other_pool_gone = "a spare copy or an empty queue was received, because the original was gone or out of reach"
     torch_loader = "a DataLoader ran as torch's does, because of its start method or a change in torch"
+    topic_copied = "a storage that could not be moved into the pool was published on a topic as a copy"
 
 
 COUNTER_OFFSETS = {reason: offset for offset, reason in enumerate(Fallback)}

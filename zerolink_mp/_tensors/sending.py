@@ -53,7 +53,29 @@ def reduce_storage(owner: Owner, storage: torch.UntypedStorage) -> Reduced:
         return torch_reductions.reduce_storage(storage) if on_host else devices.of(storage).reduce_unpooled(storage)
     if not storage.nbytes() and devices.name_of(storage) in ("cpu", "cuda"):
         return rebuild.empty_storage, (storage.device,)
-    return _reduce_pooled(owner, storage, (0, storage.nbytes())) or devices.of(storage).reduce_unpooled(storage)
+    if (reduced := _reduce_pooled(owner, storage, (0, storage.nbytes()))) is not None:
+        return reduced
+    if owner.many_readers and storage.filename is None:
+        return _reduce_copy(owner, storage)
+    return devices.of(storage).reduce_unpooled(storage)
+
+
+def _refuse_many_readers(device: torch.device) -> RuntimeError:
+    remedy = "Publish a NumPy array" if device.type == "cpu" else "Publish tensor.cpu()"
+    return RuntimeError(
+        f"cannot publish this {device} tensor: the pool cannot hold it, and torch's own sharing serves only one "
+        f"reader. {remedy} instead, or run `zerolink doctor` to see what the pool can hold here."
+    )
+
+
+def _reduce_copy(owner: Owner, storage: torch.UntypedStorage) -> Reduced:
+    """Torch's own way serves one reader. A second would find no descriptor, or GPU memory that has been reused."""
+    device = devices.of(storage)
+    lease = device.copy_in(storage) if device.pools_tensors else None
+    if lease is None or not (reduced := _reduce_pooled(owner, native.storage_over(lease), (0, lease.nbytes))):
+        raise _refuse_many_readers(storage.device)
+    count_fallback(Fallback.topic_copied)
+    return reduced
 
 
 def reduce_sparse(tensor: torch.Tensor) -> Reduced | None:
@@ -92,6 +114,8 @@ def _reduce_leaf(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
         if tensor.is_cuda and (reduced := reduce_sparse(tensor)) is not None:
             return reduced
     if not (tensor.is_cpu or tensor.is_meta):
+        if owner.many_readers:
+            raise _refuse_many_readers(tensor.device)
         count_fallback(Fallback.device)
     return None
 
@@ -110,11 +134,15 @@ def _reduce_pooled_parameter(owner: Owner, tensor: torch.Tensor) -> Reduced | No
 
 def _reduce_dense(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     span = layouts.checked_span(tensor)
-    if not tensor.untyped_storage().nbytes() or (pooled := _reduce_pooled(owner, tensor, span)) is None:
+    if not (storage := tensor.untyped_storage()).nbytes():
         return None
+    if (pooled := _reduce_pooled(owner, tensor, span)) is None and not owner.many_readers:
+        return None
+    # The pickler brings a storage to `reduce_storage` once, however many views it has.
+    over = storage if pooled is None else Call(pooled[0], *pooled[1])
     torch.utils.hooks.warn_if_has_hooks(tensor)
     layout, parameter = layouts.Layout.of(tensor), type(tensor) is torch.nn.Parameter
-    return rebuild.strided_tensor, (Call(pooled[0], *pooled[1]), layout, parameter, tensor.requires_grad)
+    return rebuild.strided_tensor, (over, layout, parameter, tensor.requires_grad)
 
 
 def _storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
