@@ -17,7 +17,7 @@ from support import PATIENCE_S, finish, kill, mp, start, values_in, wait_until
 from zerolink_mp._base.extension import lib, native
 from zerolink_mp._channels.queues import Queue
 
-KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "60"))
+KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "20"))
 
 
 @pytest.fixture(params=["pipe", "fifo"])

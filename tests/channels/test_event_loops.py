@@ -1,6 +1,7 @@
 """`get_async()` and `put_async()`."""
 
 import asyncio
+import gc
 import random
 import threading
 
@@ -10,6 +11,7 @@ import torch
 from support import MIB, PATIENCE_S, die, finish, kill, mp, run_script, start, stay, values_in
 
 from zerolink_mp._base.extension import native
+from zerolink_mp._channels import loops
 from zerolink_mp._channels.queues import Queue
 from zerolink_mp._codec import out_of_band
 
@@ -17,6 +19,12 @@ from zerolink_mp._codec import out_of_band
 @pytest.fixture(params=["pipe", "fifo"])
 def make_queue(request):
     return mp.Queue if request.param == "pipe" else lambda maxsize=0: Queue._over(native.new_queue(maxsize or None))
+
+
+@pytest.fixture(autouse=True)
+def only_bells_wake(monkeypatch):
+    """A waiter's occasional look would hide a bell that has failed."""
+    monkeypatch.setattr(loops, "_FIRST_RECLAIM_SECONDS", 10 * PATIENCE_S)
 
 
 def run(coroutine):
@@ -69,7 +77,8 @@ def test_waiting_does_not_poll(make_queue):
         tasks = [asyncio.create_task(call) for call in (empty.get_async(), full.put_async("second"))]
         await let_others_run()
         loop = asyncio.get_running_loop()
-        assert (loop._scheduled, loop._selector.select(0)) == ([], [])
+        assert all(timer.when() > loop.time() + PATIENCE_S for timer in loop._scheduled)
+        assert not loop._selector.select(0)
         empty.put("news")
         assert full.get() == "first"
         assert await asyncio.gather(*tasks) == ["news", None]
@@ -103,6 +112,7 @@ LARGE = {
     "tensor": lambda: torch.arange(MIB),
     "from numpy": lambda: torch.from_numpy(np.arange(MIB)),
     "array": lambda: np.arange(MIB).reshape(1024, -1),
+    "read-only array": lambda: np.frombuffer(np.arange(MIB).tobytes(), np.int64),
     "strided array": lambda: np.arange(2 * MIB)[::2],
     "bytes": lambda: random.Random(0).randbytes(4 * MIB),
     "bytearray": lambda: bytearray(random.Random(0).randbytes(4 * MIB)),
@@ -233,6 +243,71 @@ def test_waiter_gets_the_item_that_a_dead_reader_had_claimed(fork):
 
     assert run(main()) == "job"
     finish(child, exitcode=-9)
+
+
+def test_waiter_gets_the_item_of_a_first_claim_that_it_slept_through(fork, monkeypatch):
+    monkeypatch.setattr(loops, "_FIRST_RECLAIM_SECONDS", 0.05)
+    queue = mp.Queue()
+
+    async def main():
+        task = asyncio.create_task(queue.get_async())
+        await let_others_run()
+        finish(start(fork, lambda: (queue.put("job"), queue.claim(), die())), exitcode=-9)
+        return await task
+
+    assert run(main()) == "job"
+
+
+def test_put_that_waits_while_its_queue_is_closed_raises():
+    queue = mp.Queue(1)
+    queue.put("first")
+
+    async def main():
+        task = asyncio.create_task(queue.put_async("second"))
+        await let_others_run()
+        queue.close()
+        assert queue._reader.recv() == "first"
+        with pytest.raises(OSError, match="closed"):
+            await task
+
+    run(main())
+
+
+def test_task_that_is_left_in_a_closed_loop_keeps_nothing():
+    topic, loop = mp.Topic(), asyncio.new_event_loop()
+    idle_bytes = mp.stats().live_bytes
+    task = loop.create_task(topic.subscribe(1, "block").get_async())
+    loop.run_until_complete(let_others_run())
+    loop.close()
+    del task
+    gc.collect()
+    assert mp.stats().live_bytes == idle_bytes
+
+
+def test_cancelled_get_does_not_bring_back_a_message_that_was_due_to_be_dropped(monkeypatch):
+    topic, copying, may_end, prepare = mp.Topic(), threading.Event(), threading.Event(), out_of_band.prepare
+    monkeypatch.setattr(out_of_band, "prepare", lambda block: (copying.set(), may_end.wait(), prepare(block))[2])
+    newest = topic.subscribe()
+    topic.publish(np.ones(MIB))
+
+    async def main():
+        task = asyncio.create_task(newest.get_async())
+        await asyncio.to_thread(copying.wait)
+        topic.publish("newer")
+        task.cancel()
+        may_end.set()
+        await cancel(task)
+
+    run(main())
+    assert (newest.qsize(), [type(each) for each in newest.get_many(2)], newest.dropped) == (1, [str], 1)
+
+
+def test_large_attribute_of_a_tensor_arrives():
+    queue, tensor = mp.Queue(), torch.ones(3)
+    tensor.extra = np.arange(MIB)
+    run(queue.put_async((tensor, bytes(2 * MIB))))
+    received, padding = run(queue.get_async())
+    assert (np.array_equal(received.extra, tensor.extra), padding) == (True, bytes(2 * MIB))
 
 
 def test_waiter_follows_a_queue_that_is_sent_meanwhile():

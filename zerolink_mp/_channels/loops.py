@@ -10,9 +10,11 @@ import asyncio
 import contextlib
 import functools
 import gc
+import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -25,7 +27,8 @@ _T = TypeVar("_T")
 
 _INLINE_BYTES = 3 << 19  # such a copy takes under a millisecond, even into new pages
 _INLINE_OBJECTS = 2000
-_RECLAIM_SECONDS = 0.05
+# No bell rings when a reader dies with a claim, and the first claim on a queue may begin while we wait.
+_RECLAIM_SECONDS, _FIRST_RECLAIM_SECONDS = 0.05, 1.0
 _BUSY_SECONDS = 0.0005  # calls that need not wait let other tasks run this often
 _NOTHING: Any = object()
 _BUFFERS = bytes | bytearray | str
@@ -33,7 +36,8 @@ _SCALARS = frozenset({type(None), bool, int, float})
 
 
 _Key = tuple[asyncio.AbstractEventLoop, object, str]
-_turns: dict[_Key, _Turn] = {}
+_turns: weakref.WeakValueDictionary[_Key, _Turn] = weakref.WeakValueDictionary()
+"""Weak, so that a task which is left waiting in a closed loop does not keep its channel."""
 
 
 class _Thread(threading.local):
@@ -47,7 +51,7 @@ class _Turn:
     """A loop watches a descriptor for one waiter only, so the others line up here."""
 
     def __init__(self, key: _Key) -> None:
-        self._key, self._lock, self._users = key, asyncio.Lock(), 0
+        self.key, self._lock, self._users = key, asyncio.Lock(), 0
         self.waiter: asyncio.Future[None] | None = None
 
     async def __aenter__(self) -> _Turn:
@@ -66,7 +70,7 @@ class _Turn:
     def _leave(self) -> None:
         self._users -= 1
         if not self._users:
-            del _turns[self._key]
+            _turns.pop(self.key, None)
 
 
 def _turn(channel: object, purpose: str) -> _Turn:
@@ -93,25 +97,35 @@ def _wake(waiter: asyncio.Future[None] | None) -> None:
 
 def rouse(channel: native.Channel) -> None:
     """Has those who wait for a message look again. Any thread may call it."""
-    for (loop, wanted, _), turn in _turns.copy().items():
-        if wanted is channel:
+    for reference in _turns.valuerefs():
+        if (turn := reference()) is not None and turn.key[1] is channel:
             with contextlib.suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(lambda turn: _wake(turn.waiter), turn)
+                turn.key[0].call_soon_threadsafe(lambda turn: _wake(turn.waiter), turn)
 
 
-async def _wait(channel: native.Channel, turn: _Turn, for_room: bool) -> None:
-    loop, bell = asyncio.get_running_loop(), channel.watch(for_room)
+async def _wait_for_message(channel: native.Channel, turn: _Turn) -> None:
+    loop, bell = asyncio.get_running_loop(), channel.watch(False)
     waiter = turn.waiter = loop.create_future()
-    (loop.add_writer if for_room else loop.add_reader)(bell, _wake, waiter)
-    # No bell rings when a reader dies with a claim.
-    timer = loop.call_later(_RECLAIM_SECONDS, _wake, waiter) if channel.has_had_claims else None
+    loop.add_reader(bell, _wake, waiter)
+    timer = loop.call_later(_RECLAIM_SECONDS if channel.has_had_claims else _FIRST_RECLAIM_SECONDS, _wake, waiter)
     try:
         await waiter
         _thread.pause_at = time.monotonic() + _BUSY_SECONDS
     finally:
-        (loop.remove_writer if for_room else loop.remove_reader)(bell)
-        if timer is not None:
-            timer.cancel()
+        loop.remove_reader(bell)
+        timer.cancel()
+
+
+async def _wait_for_room(channel: native.Channel) -> None:
+    """It watches a copy of the bell. Closing the queue closes the original, after which the loop would never wake us."""
+    loop, bell = asyncio.get_running_loop(), os.dup(channel.watch(True))
+    try:
+        loop.add_writer(bell, _wake, waiter := loop.create_future())
+        await waiter
+        _thread.pause_at = time.monotonic() + _BUSY_SECONDS
+    finally:
+        loop.remove_writer(bell)
+        os.close(bell)
 
 
 async def _in_thread(work: Callable[[], _T]) -> _T:
@@ -185,7 +199,7 @@ async def get(channel: native.Channel) -> Any:
             if channel.poll(0):
                 await _pause_if_due()
             else:
-                await _wait(channel, turn, False)
+                await _wait_for_message(channel, turn)
             item = _take(channel)
         if not _is_unopened(item):
             return item
@@ -226,35 +240,51 @@ def _is_quick(obj: object, pool: int) -> bool:
     return True
 
 
-class _Delegated(Message):
+class _NeedsLoop(BaseException):
+    """Not an Exception, for which the codec would drop the attribute that it was pickling and go on."""
+
+
+class _Message(Message):
+    is_off_loop = False
+
     def is_delegated(self) -> bool:
-        return True
+        """The codec asks at the first GPU tensor. Only the loop's thread knows which stream that must come after."""
+        if self.is_off_loop:
+            raise _NeedsLoop
+        return False
 
 
-async def _pack_in_thread(channel: native.Channel, obj: object, message: Message) -> native.Lease:
+async def _pack_in_thread(channel: native.Channel, obj: object, message: _Message) -> native.Lease:
     """Another task may be reading a tensor just as its storage moves, so its old memory stays until we are back."""
     old_buffers: list[object] = []
 
-    def pack() -> native.Lease:
+    def pack() -> native.Lease | None:
         native.spare_old_buffers(old_buffers)
+        message.is_off_loop = True
         try:
             return native.new_message(channel.lease, encode_in_parts(obj, message))
+        except _NeedsLoop:
+            return None
         finally:
+            message.is_off_loop, message.postponed = False, None
             native.spare_old_buffers(None)
 
     try:
-        return await _in_thread(pack)
+        if (pickle := await _in_thread(pack)) is not None:
+            return pickle
+        message.leases.clear()
+        return await _in_thread(functools.partial(native.new_message, channel.lease, encode_in_parts(obj, message)))
     finally:
         if old_buffers:  # giving them back to the kernel takes about as long as the copy
             threading.Thread(target=kinds.free_buffers, args=(old_buffers,), name="zerolink_mp").start()
 
 
-async def _until_sent(channel: native.Channel, turn: _Turn, send: Callable[[], _T]) -> _T:
+async def _until_sent(channel: native.Channel, send: Callable[[], _T]) -> _T:
     while True:
-        try:
+        with contextlib.suppress(queue.Full):
             return send()
-        except queue.Full:
-            await _wait(channel, turn, True)
+        # With room to spare, it was the pool's lock that was busy.
+        await (_wait_for_room(channel) if channel.length() >= channel.capacity else asyncio.sleep(0))
 
 
 def may_put_now(channel: native.Channel, obj: object) -> bool:
@@ -264,22 +294,22 @@ def may_put_now(channel: native.Channel, obj: object) -> bool:
 
 async def put(channel: native.Channel, obj: object) -> None:
     pool = channel.lease.pool
-    async with _turn(channel, "put") as turn:
+    async with _turn(channel, "put"):
         await _pause_if_due()
         # Wait before pickling, which can have effects, such as handing out a descriptor.
         while channel.length() >= channel.capacity:
-            await _wait(channel, turn, True)
+            await _wait_for_room(channel)
         is_quick = _is_quick(obj, pool)
-        if is_quick and await _until_sent(channel, turn, lambda: channel.put_if_plain(obj, 0)):
+        if is_quick and await _until_sent(channel, lambda: channel.put_if_plain(obj, 0)):
             return
-        message = (Message if is_quick else _Delegated)(pool)
+        message = _Message(pool)
         pickle: Any = None
         try:
             if is_quick:
                 pickle = native.new_message(channel.lease, encode_in_parts(obj, message))
             else:
                 pickle = await _pack_in_thread(channel, obj, message)
-            await _until_sent(channel, turn, lambda: channel.put_pickle(pickle, message.leases, 0))
+            await _until_sent(channel, lambda: channel.put_pickle(pickle, message.leases, 0))
         except BaseException as error:
             if not handlers.raised(error):  # a signal may come when the message is already in the queue
                 message.discard()

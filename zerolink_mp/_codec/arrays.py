@@ -27,10 +27,10 @@ def reduce(owner: Owner, array: Any) -> Any:
             return array.__reduce_ex__(5)
         # NumPy's own state, for an empty array that is made without looking up a helper.
         return ndarray, (0,), array.__reduce__()[2]
-    if not (flags := array.flags).forc and dtype.kind in "biufc" and pickle.DEFAULT_PROTOCOL < 5:
-        array = array.copy("C")
-    elif not (flags.forc and flags.writeable):
-        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if not ((flags := array.flags).forc and flags.writeable):
+        if dtype.kind not in "biufc" or pickle.DEFAULT_PROTOCOL >= 5:
+            return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        array = array.copy("A")  # unlike the older protocol's copy, this one lets other threads run
     if given_arrays.given and _is_number(dtype) and (reduced := given_arrays.reduce(owner, array)):
         return reduced
     if _is_number(dtype) and array.flags.c_contiguous:
