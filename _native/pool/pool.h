@@ -135,8 +135,11 @@ void zl_close_spare_descriptor(zl_pool_t *pool);
 
 /* registry.c */
 enum { ZL_MAX_POOLS = 1024 };
-/* Closes the idle pools that are unlikely to be needed again. Unless `before_join`, not if it ran a moment ago. */
+/* Closes the idle pools that are unlikely to be needed again, and gives back the memory that ended programs have left
+ * in the others. Unless `before_join`, not if it ran a moment ago. */
 void zl_close_stale_pools(bool before_join);
+void zl_note_guest(zl_pool_t *pool);           /* it is not this process's home */
+bool zl_takes_storages(const zl_pool_t *pool); /* whether a storage that this process goes on using may move there */
 zl_status_t zl_register(zl_pool_t **pool);
 zl_pool_t *zl_find_pool(uint64_t id); /* gives a use, or NULL if this process has not mapped the pool */
 

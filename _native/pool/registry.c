@@ -4,10 +4,12 @@
 #include <sys/resource.h>
 
 enum { STALE_NS = 2000 * 1000 * 1000, TIDY_NS = 250 * 1000 * 1000, DESCRIPTORS_PER_IDLE_POOL = 8 };
+enum { POOLS_THAT_TAKE_STORAGES = 32 };
 
 static zl_pool_t *pools[ZL_MAX_POOLS];
 static uint64_t found_ns[ZL_MAX_POOLS]; /* when each was last looked up */
-static _Atomic unsigned pools_end;      /* there is none from here on */
+static _Atomic bool is_guest[ZL_MAX_POOLS];
+static _Atomic unsigned pools_end; /* there is none from here on */
 static _Atomic uint64_t next_tidy_ns;
 
 static void for_each_pool(void (*visit)(zl_pool_t *)) {
@@ -68,6 +70,7 @@ zl_status_t zl_register(zl_pool_t **pool) {
         if (!pools[index]) {
             fresh->registry_index = index;
             *pool = pools[index] = fresh;
+            is_guest[index] = false;
             found_ns[index] = zl_now_ns();
             if (index >= pools_end) pools_end = index + 1;
         }
@@ -75,6 +78,14 @@ zl_status_t zl_register(zl_pool_t **pool) {
     zl_process_unlock();
     if (*pool != fresh) zl_unmap(fresh);
     return *pool ? ZL_OK : ZL_NO_POOLS;
+}
+
+void zl_note_guest(zl_pool_t *pool) { is_guest[pool->registry_index] = true; }
+
+/* A storage keeps its pool mapped. A server that keeps its replies would so keep the pool of every client that it has
+ * ever had, unless only the pools in the first places took them. */
+bool zl_takes_storages(const zl_pool_t *pool) {
+    return pool->registry_index < POOLS_THAT_TAKE_STORAGES || !is_guest[pool->registry_index];
 }
 
 void zl_use_pool(zl_pool_t *pool) { atomic_fetch_add_explicit(&pool->uses, 1, memory_order_relaxed); }
@@ -108,6 +119,13 @@ static bool is_deserted(const zl_pool_t *pool) {
     return fcntl(pool->fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK;
 }
 
+/* One reply queue or one small tensor keeps its pool mapped, and with it all the memory that its program had. */
+static void clear_if_deserted(zl_pool_t *pool) {
+    if (!is_guest[pool->registry_index] || !pool->member || !is_deserted(pool) || zl_sweep(pool, true)) return;
+    bool found_dead = !pool->next_sweep_ns;
+    if (found_dead) zl_make_room(pool);
+}
+
 static unsigned most_idle_pools(void) {
     struct rlimit descriptors, addresses;
     if (getrlimit(RLIMIT_NOFILE, &descriptors) || getrlimit(RLIMIT_AS, &addresses)) return 0;
@@ -120,13 +138,15 @@ static unsigned most_idle_pools(void) {
 void zl_close_stale_pools(bool before_join) {
     if (pools_end < 2) return;
     uint64_t now_ns = zl_now_ns();
-    if (!before_join && now_ns < next_tidy_ns) return;
-    next_tidy_ns = now_ns + TIDY_NS;
+    bool is_due = now_ns >= next_tidy_ns;
+    if (!before_join && !is_due) return;
+    if (is_due) next_tidy_ns = now_ns + TIDY_NS;
     int error = errno;
     zl_process_lock();
     unsigned room = pools_end == ZL_MAX_POOLS ? 0 : most_idle_pools();
     for (unsigned index = 0; index < pools_end; index++) {
         zl_pool_t *pool = pools[index];
+        if (pool && pool->uses && is_due) clear_if_deserted(pool);
         if (!pool || pool->uses) continue;
         if (room && now_ns < found_ns[index] + STALE_NS && !is_deserted(pool))
             room--;

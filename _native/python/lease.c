@@ -105,7 +105,9 @@ static zl_pool_t *pool_of(const zl_handle_t *handle) {
         PyObject_CallFunction(zl_hooks.join, "Kii", (unsigned long long)handle->pool_id, handle->pid, handle->fd));
     if (fd < 0) return NULL;
     zl_status_t status = zl_open((int)fd, &pool);
-    return status ? zl_raise(status, NULL) : pool;
+    if (status) return zl_raise(status, NULL);
+    zl_note_guest(pool);
+    return pool;
 }
 
 zl_lease_t *zl_lease_claim(const char *bytes, size_t size_bytes, zl_kind_t kind) {
