@@ -21,7 +21,7 @@ from support import (
 )
 
 import zerolink_mp as mp
-from zerolink_mp._base.extension import native
+from zerolink_mp._base.extension import lib, native
 from zerolink_mp._memory import home, start_new_family
 
 
@@ -124,6 +124,25 @@ def test_a_small_part_does_not_have_its_whole_storage_copied(outsider):
     assert kept["receive"]().tolist() == list(range(KIB))
 
 
+def bytes_copied():
+    return home().figures().counters[lib.ZL_BYTES_COPIED]
+
+
+def send_views_of_a_flat_buffer():
+    kept["send"]([torch.nn.Parameter(part) for part in kept["tensor"].chunk(16)])
+
+
+def test_many_views_in_one_message_take_one_spare_copy_and_a_later_message_renews_it(outsider):
+    outsider.call(make, "viewed")
+    outsider.call(send_views_of_a_flat_buffer)
+    assert bytes_copied() == MIB
+    outsider.call(support.fill, "tensor", 6)
+    outsider.call(send_views_of_a_flat_buffer)
+    assert (bytes_copied(), live_bytes() // MIB) == (2 * MIB, 1)
+    kill(outsider.process)
+    assert [values_in(part) for _ in range(2) for part in kept["receive"]()] == [[6]] * 32
+
+
 def test_a_full_pool_takes_the_tensor_without_a_spare_copy(outsider):
     mp.configure(limit=MIB)
     kept["filler"] = mp.empty(KIB)
@@ -159,7 +178,6 @@ def dump_kept():
 
 @pytest.mark.parametrize("owner_keeps_it", [False, True])
 def test_a_worker_forwards_it_and_exits(outsider, fork, owner_keeps_it):
-
     outsider.call(make, "pooled")
     message = outsider.call(dump_kept)
     if not owner_keeps_it:

@@ -44,7 +44,7 @@ class Owner:
 
     def lend(self, lease: native.Lease, extra: bytes, spare: tuple[native.Lease, bytes] | None = None) -> Call:
         """`keep` for a block outside the destination. `spare`, with its own extra, replaces a copy of it all."""
-        loan, receipt = loans.make(lease, extra, self.destination(), spare)
+        loan, receipt = loans.make(lease, extra, self.destination(), spare, self.handles)
         self.handles.append(loan.ticket)
         handle = lease.name(extra) if self.many_readers else loan.ticket
         return Call(loans.choose, handle, lease.kind, self.keep(receipt), loan.spare)

@@ -27,7 +27,8 @@ _BLOCK_IN_HANDLE = slice(4, 24)  # its number, its pool's id and its generation
 class Loan:
     """It has no lease, which would keep the receipt. It only keeps the message's pool mapped, to look there."""
 
-    def __init__(self, receipt: native.Lease, ticket: bytes, spare: bytes | None) -> None:
+    def __init__(self, receipt: native.Lease, ticket: bytes, spare: bytes | None, message: object) -> None:
+        self.message = message
         self.pool, self.receipt, self.ticket, self.spare = MemoryPool(receipt.pool), receipt.name(b""), ticket, spare
         lib.zl_use_pool(self.pool.c)
 
@@ -47,11 +48,13 @@ def _claim_if_alive(handle: bytes, kind: int) -> native.Lease | None:
         return None
 
 
-def _copy_of(lease: native.Lease, pool: int, latest: Loan | None) -> native.Lease | None:
-    """Nobody reads a spare copy while the block exists, so an earlier one can be brought up to date."""
+def _copy_of(lease: native.Lease, pool: int, latest: Loan | None, message: object) -> native.Lease | None:
+    """A spare copy stands in for the block's present values, so an earlier one can be brought up to date."""
     if lease.kind != lib.ZL_DATA:
         return None
     copy = None if latest is None or latest.spare is None else _claim_if_alive(latest.spare, lib.ZL_DATA)
+    if copy is not None and latest is not None and latest.message is message:
+        return copy
     try:
         copy = copy or native.allocate(lease.nbytes, lib.ZL_DATA, pool)
     except PoolExhaustedError:
@@ -61,17 +64,21 @@ def _copy_of(lease: native.Lease, pool: int, latest: Loan | None) -> native.Leas
 
 
 def make(
-    lease: native.Lease, extra: bytes, pool: int, spare: tuple[native.Lease, bytes] | None
+    lease: native.Lease, extra: bytes, pool: int, spare: tuple[native.Lease, bytes] | None, message: object
 ) -> tuple[Loan, native.Lease]:
-    """Lends the block to a message in `pool`, which must keep the receipt that is returned."""
+    """Lends the block to a message in `pool`, which must keep the receipt that is returned.
+
+    `message` is any object that tells this message from others. One copy serves all its views of the block.
+    """
     settle_if_due()
     count_fallback(Fallback.other_pool)
     receipt, key = native.allocate(0, lib.ZL_SCOPE, pool), (lease.name(b""), pool)
     if is_whole := spare is None:
-        spare = None if (copy := _copy_of(lease, pool, _latest.get(key))) is None else (copy, extra)
+        spare = None if (copy := _copy_of(lease, pool, _latest.get(key), message)) is None else (copy, extra)
     if spare is not None:
         spare[0].offer(b"", receipt)
-    _open.add(loan := Loan(receipt, lease.offer(extra, None), None if spare is None else spare[0].name(spare[1])))
+    spare_handle = None if spare is None else spare[0].name(spare[1])
+    _open.add(loan := Loan(receipt, lease.offer(extra, None), spare_handle, message))
     if is_whole:
         _latest[key] = loan
     return loan, receipt
