@@ -125,6 +125,7 @@ static inline int zl_pid_of(const zl_pool_t *pool, uint32_t member) {
 uint64_t zl_pid_namespace(void);                   /* 0 if /proc does not say */
 void zl_leave_gate(zl_pool_t *pool);               /* no other thread may use the pool */
 bool zl_lock_byte(int fd, off_t byte, short type); /* never waits */
+bool zl_is_dead(int fd, uint32_t member);          /* takes no lock */
 int zl_reopen(const zl_pool_t *pool);              /* a descriptor with an open file description of its own, or -1 */
 void zl_remove_path_if_last(zl_pool_t *pool);      /* for a process that is about to leave the pool */
 zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **pool); /* takes over `fd`, also when it fails */
@@ -151,7 +152,6 @@ void zl_after_fork_in_child(zl_pool_t *pool);
 
 /* members.c */
 zl_status_t zl_lock_as_member(zl_pool_t *pool); /* enrols this process if need be. Locks only if it returns ZL_OK */
-bool zl_is_dead(int fd, uint32_t member);       /* takes no lock */
 static inline uint64_t zl_identity(const zl_pool_t *pool) {
     uint32_t member = pool->member;
     return member ? pool->members[member].identity : ZL_NOBODY;
