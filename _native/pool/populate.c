@@ -92,6 +92,7 @@ zl_status_t zl_populate(zl_pool_t *pool, zl_range_t range) {
     warming_t work = {.pool = pool, .range = range, .next_huge_page = range.first / ZL_HUGE_PAGE_PAGES};
     pthread_t helper;
     bool helped = false;
+    if (!zl_has_room(pool, (uint64_t)range.pages * ZL_PAGE_BYTES + ZL_ROOM_AFTER_DATA_BYTES)) return ZL_NO_MEMORY;
     if (range.pages >= LARGE_RANGE_PAGES) {
         sigset_t all, before;
         sigfillset(&all);

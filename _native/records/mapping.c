@@ -10,6 +10,7 @@
 #include <linux/falloc.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 enum { CHUNK_BYTES = 8 << 20, PLACE_ATTEMPTS = 8, FEW_CHUNKS = 32 };
@@ -21,6 +22,14 @@ static char *chunk_address(const zl_pool_t *pool, uint64_t chunk) { return (char
 bool zl_is_pool_file(const zl_pool_t *pool, int fd) {
     struct stat file;
     return !fstat(fd, &file) && file.st_ino == pool->inode && file.st_dev == pool->file_system;
+}
+
+/* The file system of a memfd has no size. */
+bool zl_has_room(const zl_pool_t *pool, uint64_t size_bytes) {
+    struct statfs space;
+    int fd = pool->fd;
+    return fstatfs(fd, &space) || !space.f_blocks || space.f_bavail * (uint64_t)space.f_bsize >= size_bytes ||
+           !zl_is_pool_file(pool, fd);
 }
 
 /* For a program that has closed the pool's descriptor: copies the header's mapping, and points the copy elsewhere. */

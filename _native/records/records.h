@@ -36,7 +36,7 @@ struct zl_pool {
     uint64_t mapped_chunks;
     _Atomic uint32_t warmers; /* how many threads are warming free pages, which no lease keeps mapped */
     uint32_t growths;         /* the header's, when this process last caught up */
-    bool lacked_addresses;    /* the last table that could not grow was not full, but could not be mapped */
+    zl_status_t table_fault;  /* why the last table that could not grow could not, or ZL_OK if it was full */
     uint32_t space_pages, max_blocks, max_tickets;
     const zl_pool_t *original; /* only in a glimpse (inspect/census.c): the pool that it shows */
     uint32_t end_page; /* only in slab_heap.c's stand-in: how many of the heap's pages lie wholly within the slab */
@@ -179,6 +179,10 @@ bool zl_punch(zl_pool_t *pool, void *address, uint64_t size_bytes);
 bool zl_is_pool_file(const zl_pool_t *pool, int fd);
 void *zl_open_aperture(const zl_pool_t *pool, const void *address, uint64_t size_bytes);
 void zl_close_aperture(void *aperture, uint64_t size_bytes);
+/* Whether the file system has this much free. No lock is needed. Records are written through the mapping, where a full
+ * one means SIGBUS. So data leaves some room for the tables to grow, and those leave some for the other records. */
+enum { ZL_ROOM_AFTER_DATA_BYTES = 8 << 20, ZL_ROOM_AFTER_TABLES_BYTES = 4 << 20 };
+bool zl_has_room(const zl_pool_t *pool, uint64_t size_bytes);
 /* For these, no other thread may use the pool. */
 bool zl_place_file(zl_pool_t *pool, const zl_geometry_t *geometry);
 void zl_unmap_file(zl_pool_t *pool);
@@ -224,7 +228,7 @@ uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes);    
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front); /* likewise */
 /* The reason why one of those two gave 0, where `full` says that its table is full. */
 static inline zl_status_t zl_no_record(const zl_pool_t *pool, zl_status_t full) {
-    return pool->lacked_addresses ? ZL_NO_ADDRESSES : full;
+    return pool->table_fault ? pool->table_fault : full;
 }
 void zl_end_ticket(zl_pool_t *pool, uint32_t ticket);
 void zl_unreference(zl_pool_t *pool, uint32_t block);

@@ -1,25 +1,38 @@
 /* The tables of blocks and tickets, and the reference counts that tie them together. */
 #include "records/records.h"
 
-/* Takes the record at the end of a table. 0 if the table is full, or its next step cannot be mapped. */
+enum { RECORDS_PER_LOOK = 1024 }; /* how far a table grows between two looks at the file system */
+
+static uint32_t refuse(zl_pool_t *pool, zl_status_t fault) {
+    pool->table_fault = fault;
+    return 0;
+}
+
+/* Takes the record at the end of a table. 0 if the table is full, or its next step cannot be had. */
 static __attribute__((noinline)) uint32_t lengthen(zl_pool_t *pool, zl_table_t table) {
     zl_header_t *header = pool->header;
     bool blocks = table == ZL_BLOCK_TABLE;
     uint32_t *end = blocks ? &header->blocks_end : &header->tickets_end, index = *end;
-    pool->lacked_addresses = false;
-    if (index == (blocks ? pool->max_blocks : pool->max_tickets)) return 0;
+    if (header->dormant[table].count) return refuse(pool, ZL_NO_MEMORY); /* there was no room to wake a group */
+    if (index == (blocks ? pool->max_blocks : pool->max_tickets)) return refuse(pool, ZL_OK);
+    if (index % RECORDS_PER_LOOK == 0 && !zl_has_room(pool, ZL_ROOM_AFTER_TABLES_BYTES))
+        return refuse(pool, ZL_NO_MEMORY);
     if (index % ZL_STEP_RECORDS == 0) {
-        if ((pool->lacked_addresses = !zl_reach_records(pool, blocks ? index + 1 : 0, blocks ? 0 : index + 1, 0)))
-            return 0;
+        if (!zl_reach_records(pool, blocks ? index + 1 : 0, blocks ? 0 : index + 1, 0))
+            return refuse(pool, ZL_NO_ADDRESSES);
         header->growths++;
     }
     ZL_ADD(pool, *end, 1);
     return index;
 }
 
+static bool can_wake_group(const zl_pool_t *pool, zl_table_t table) {
+    return pool->header->dormant[table].count && zl_has_room(pool, ZL_ROOM_AFTER_TABLES_BYTES);
+}
+
 uint32_t zl_new_block(zl_pool_t *pool, zl_kind_t kind, uint64_t size_bytes) {
     zl_header_t *header = pool->header;
-    if (!header->free_blocks && header->dormant[ZL_BLOCK_TABLE].count) zl_wake_group(pool, ZL_BLOCK_TABLE);
+    if (!header->free_blocks && can_wake_group(pool, ZL_BLOCK_TABLE)) zl_wake_group(pool, ZL_BLOCK_TABLE);
     uint32_t index = header->free_blocks;
     if (index)
         ZL_SET(pool, header->free_blocks, pool->blocks[index].next);
@@ -108,7 +121,7 @@ static uint32_t *link_after(zl_pool_t *pool, const zl_ticket_t *ticket) {
 
 uint32_t zl_new_ticket(zl_pool_t *pool, uint32_t block, uint32_t owner, bool at_front) {
     zl_header_t *header = pool->header;
-    if (!header->free_tickets && header->dormant[ZL_TICKET_TABLE].count) zl_wake_group(pool, ZL_TICKET_TABLE);
+    if (!header->free_tickets && can_wake_group(pool, ZL_TICKET_TABLE)) zl_wake_group(pool, ZL_TICKET_TABLE);
     uint32_t index = header->free_tickets;
     if (index)
         ZL_SET(pool, header->free_tickets, pool->tickets[index].next);

@@ -49,6 +49,11 @@ def error_for(status: int, pool_address: int, error_number: int = 0) -> Exceptio
                 "cannot join another pool: this process holds tensors or queues from 1,024 of them, which is the most. "
                 "Drop or clone() tensors that came from other programs."
             )
+        case "ZL_NO_MEMORY":
+            return PoolExhaustedError(
+                "cannot send: the machine, the memory cgroup or the file system of ZEROLINK_DIR has no room left. "
+                "Read what has been sent, give queues a maxsize, or give the job more memory."
+            )
         case "ZL_NO_TICKETS":
             return PoolExhaustedError(
                 "cannot send: the pool's table of unread tensors and messages is full. "
