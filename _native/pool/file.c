@@ -45,36 +45,47 @@ bool zl_lock_byte(int fd, off_t byte, short type) {
     return !fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = type, .l_start = byte, .l_len = 1});
 }
 
-/* A pool in a shared folder has a path, which the last process to leave should remove. The lock on ZL_MAPPED_BYTE
- * cannot tell it that it is the last: relatives share one, and it lasts as long as the mappings. So each process also
- * has a lock that it can give up, on a descriptor that is never mapped. */
+/* If the kernel cannot say, the member counts as alive, which only delays the reuse of its blocks. */
+bool zl_is_dead(int fd, uint32_t member) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = member, .l_len = 1};
+    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+/* A pool in a shared folder has a path, which the last process to leave should remove. The locks on ZL_MAPPED_BYTE and
+ * on a member's byte cannot tell it that it is the last: they last as long as the mappings, so of two processes that
+ * exit together each would see the other's. So each also has a lock that it can give up, on a descriptor that is never
+ * mapped. Until then its opener may have had that lock on the pool's own descriptor, to keep the path in place. */
 static bool become_present(zl_pool_t *pool) {
     int fd = zl_reopen(pool);
     if (fd < 0 || (pool->present_fd = above_standard_streams(fd)) < 0) return false;
     zl_lock_byte(pool->present_fd, ZL_PRESENT_BYTE, F_RDLCK);
+    zl_lock_byte(pool->fd, ZL_PRESENT_BYTE, F_UNLCK);
     return true;
 }
 
-static bool is_unlocked(int fd, off_t first, off_t end) {
-    struct flock lock = {.l_type = F_WRLCK, .l_start = first, .l_len = end - first};
-    return first == end || (!fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK);
+/* A member that has closed its descriptors has no lock on ZL_PRESENT_BYTE, and needs the path to get new ones. */
+static bool has_staying_member(const zl_pool_t *pool, int fd) {
+    for (uint32_t member = 1; member < ZL_PEEK(pool->header->members_end); member++)
+        if (!pool->members[member].is_leaving && !zl_is_dead(fd, member)) return true;
+    return false;
 }
 
-/* Every other process's byte counts, because a relative may have closed its descriptors. */
-static bool is_last(const zl_pool_t *pool, int fd) {
-    return is_unlocked(fd, 0, pool->member) && is_unlocked(fd, pool->member + 1, ZL_PRESENT_BYTE + 1);
-}
-
+/* Order: a process says that it is leaving and then looks at the others, so of two at least one finds itself the last.
+ * Its exclusive lock keeps a newcomer from opening the file just as the path goes. */
 void zl_remove_path_if_last(zl_pool_t *pool) {
     int fd = zl_descriptor(pool), present_fd = pool->present_fd;
+    if (present_fd < 0) return;
     pool->present_fd = -1;
-    if (present_fd < 0 || present_fd == fd || !zl_is_pool_file(pool, present_fd)) return;
-    close(present_fd);
+    if (pool->member) pool->members[pool->member].is_leaving = true;
+    if (present_fd != fd && zl_is_pool_file(pool, present_fd)) close(present_fd);
+    if (has_staying_member(pool, fd) || !zl_lock_byte(fd, ZL_PRESENT_BYTE, F_WRLCK)) return;
     char link[32], path[PATH_MAX] = "";
     struct stat file;
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    if (!is_last(pool, fd) || readlink(link, path, sizeof path - 1) < 0 || lstat(path, &file)) return;
-    if (file.st_ino == pool->inode && file.st_dev == pool->file_system && !unlink(path)) rmdir(dirname(path));
+    if (readlink(link, path, sizeof path - 1) > 0 && !lstat(path, &file) && file.st_ino == pool->inode &&
+        file.st_dev == pool->file_system && !unlink(path))
+        rmdir(dirname(path));
+    zl_lock_byte(fd, ZL_PRESENT_BYTE, F_UNLCK);
 }
 
 zl_status_t zl_map(int fd, unsigned space_order, zl_pool_t **out) {

@@ -7,16 +7,6 @@
 
 #include <sys/mman.h>
 
-static struct flock byte_of(uint32_t member) {
-    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = member, .l_len = 1};
-}
-
-/* If the kernel cannot say, the member counts as alive, which only delays the reuse of its blocks. */
-bool zl_is_dead(int fd, uint32_t member) {
-    struct flock lock = byte_of(member);
-    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
-}
-
 uint64_t zl_own_identity(const zl_pool_t *pool) { return zl_identity(pool); }
 
 /* A record gets a new identity only after its last process has ended. */
@@ -82,8 +72,8 @@ static zl_status_t take_member(zl_pool_t *pool, int fd, uint32_t *taken) {
     zl_status_t status = zl_lock(pool);
     if (status) return status;
     for (; member < ZL_MAX_MEMBERS; member++) {
-        struct flock lock = byte_of(member);
-        if (pool->members[member].taken || fcntl(fd, F_OFD_SETLK, &lock)) continue;
+        if (pool->members[member].taken || !zl_lock_byte(fd, member, F_WRLCK)) continue;
+        pool->members[member].is_leaving = false;
         pool->members[member].pid = pool->pid;
         pool->members[member].pid_namespace = pool->pid_namespace;
         pool->members[member].identity = ++pool->header->last_number * ZL_MAX_MEMBERS + member;

@@ -16,7 +16,7 @@ from . import folder
 
 PREFIX, LOCKER_SUFFIX = "pool-", ".locker"
 # The records are written through a mapping, where a full file system would mean SIGBUS.
-_LEAST_ROOM_BYTES = 8 << 20
+_LEAST_ROOM_BYTES = 12 << 20
 
 
 def _name(pool_id: int) -> str:
@@ -28,12 +28,12 @@ def _open(directory: int, name: str, flags: int = 0) -> int:
 
 
 def _open_and_keep(directory: int, pool_id: int, flags: int = 0) -> int | None:
-    """None if the file or the folder is gone, or a sweep is removing it."""
+    """None if the file or the folder is gone, or another process is removing it."""
     try:
         fd = _open(directory, _name(pool_id), flags)
     except FileNotFoundError:
         return None
-    if file_locks.take(fd, lib.ZL_MAX_MEMBERS, 1, shared=True) and os.fstat(fd).st_nlink:  # at ZL_MAPPED_BYTE
+    if file_locks.take(fd, lib.ZL_PRESENT_BYTE, 1, shared=True) and os.fstat(fd).st_nlink:
         return fd
     os.close(fd)
     return None
@@ -77,7 +77,8 @@ def _remove_if_unused(directory: int, name: str) -> None:
         os.unlink(name, dir_fd=directory)  # the socket of a locker that was killed
         return
     try:
-        if file_locks.take(fd, 0, 0, shared=False):
+        # Another sweep may have removed this file meanwhile, and its maker may have made a new one of that name.
+        if file_locks.take(fd, 0, 0, shared=False) and os.fstat(fd).st_nlink:
             os.unlink(name, dir_fd=directory)
     finally:
         file_locks.release(fd, 0, 0)  # another thread may have forked, so closing may not be enough
