@@ -90,7 +90,7 @@ def prints(process, words):
 
 
 @pytest.mark.isolated
-@pytest.mark.parametrize("recipe", [compose, pod])
+@pytest.mark.parametrize("recipe", [compose, pytest.param(pod, marks=pytest.mark.slow)])
 def test_the_client_carries_on_when_the_model_is_killed_and_restarted(recipe, tmp_path):
     options, (model, client) = recipe()
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", tmp_path], check=True)

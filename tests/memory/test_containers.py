@@ -2,13 +2,17 @@
 
 import contextlib
 import ctypes
+import fcntl
 import itertools
 import os
 import pickle
+import queue
 import random
 import signal
 import subprocess
 import time
+import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -27,14 +31,9 @@ pytestmark = pytest.mark.skipif(
     reason="this user cannot make namespaces",
 )
 
-CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWNET, MS_BIND, MS_REC, MS_PRIVATE = (
-    1 << 17,
-    1 << 29,
-    1 << 30,
-    1 << 12,
-    1 << 14,
-    1 << 18,
-)
+CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWNET = 1 << 17, 1 << 29, 1 << 30
+MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1 << 5, 1 << 12, 1 << 14, 1 << 18
+PR_SET_DUMPABLE = 4
 
 
 def call(function, *arguments):
@@ -178,6 +177,124 @@ def test_a_full_folder_raises_and_a_killed_programs_share_comes_back(container):
     assert second.call(fill_the_folder) > 15
 
 
+def flood(has_warm_pages):
+    channel = mp.open_queue("a")
+    if has_warm_pages:  # then only the tables grow
+        mp.reserve(12 * MIB).result()
+    room = os.statvfs(os.environ["ZEROLINK_DIR"])
+    with open(os.environ["ZEROLINK_DIR"] + "/other", "wb") as other:
+        os.posix_fallocate(other.fileno(), 0, room.f_bavail * room.f_frsize - (6 if has_warm_pages else 14) * MIB)
+    with pytest.raises(mp.PoolExhaustedError, match="file system of ZEROLINK_DIR"):
+        for number in itertools.count():
+            channel.put(number)
+    assert number > 1000 and [channel.get() for _ in range(number)] == list(range(number))
+    channel.put("more")
+    _memory.check()
+
+
+@pytest.mark.parametrize("has_warm_pages", [False, True])
+def test_small_messages_that_fill_the_folder_raise_and_none_is_lost(container, has_warm_pages):
+    container().call(flood, has_warm_pages)
+
+
+def take_the_lock(timeout):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return support.kept["lock"].acquire(timeout=timeout), len(caught)
+
+
+@pytest.mark.parametrize("kind", ["Lock", "RLock"])
+def test_a_lock_tells_its_holder_from_a_namesake(container, fork, kind):
+    support.keep(lock=getattr(fork, kind)())
+    holder, namesake, heir = container(), container(), container()
+    assert holder.call(take_the_lock, 0) == (True, 0)
+    assert namesake.call(take_the_lock, 0.02) == (False, 0)
+    support.kill(namesake.process)
+    assert heir.call(take_the_lock, 0.02) == (False, 0)
+    support.kill(holder.process)
+    assert heir.call(take_the_lock, support.PATIENCE_S) == (True, 1)
+    support.kill(heir.process)
+    support.forget()
+
+
+def subscribe():
+    support.keep(subscription=mp.Topic("news").subscribe(overflow="block"))
+
+
+def broadcast(*values):
+    support.keep(topic=mp.Topic("news"))
+    for value in values:
+        support.kept["topic"].publish(torch.full((1000,), value))
+
+
+def hear(count):
+    return [values_in(support.kept["subscription"].get(timeout=support.PATIENCE_S)) for _ in range(count)]
+
+
+def test_a_killed_subscriber_blocks_nobody_though_its_namesakes_live(container):
+    publisher, reader, victim = container(), container(), container()
+    victim.call(subscribe), reader.call(subscribe)
+    publisher.call(broadcast, 1.0)
+    support.kill(victim.process)
+    assert reader.call(hear, 1) == [[1.0]]
+    publisher.call(broadcast, 2.0)
+    assert reader.call(hear, 1) == [[2.0]]
+
+
+def read_the_cache(value):
+    support.keep(cache=mp.CachedDataset([torch.full((100,), value)], name="samples"))
+    return values_in(support.kept["cache"][0])
+
+
+def test_a_named_cache_crosses_and_outlives_its_killed_maker(container, shared):
+    mount("tmpfs", shared, flags=MS_REMOUNT, options=b"size=512m")  # a cache leaves 128 MiB free
+    maker, reader, late = container(), container(), container()
+    assert maker.call(read_the_cache, 1.0) == reader.call(read_the_cache, 2.0) == [1.0]
+    support.kill(maker.process)
+    assert late.call(read_the_cache, 3.0) == [1.0]
+
+
+def change_user():
+    os.chdir(os.environ["ZEROLINK_DIR"])
+    os.environ["ZEROLINK_DIR"] = "/proc/self/cwd"  # the test's own folders are closed to other users
+    assert mp.attach, "loaded now, since the other user may be unable to read the package"
+    os.setuid(65534)
+    call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
+    _memory.start_new_family()
+
+
+def test_another_user_of_the_folder_gets_no_tensor_and_no_name(container, shared):
+    owner, other = container(), container()
+    other.call(change_user)
+    owner.call(publish, "weights", 1.0)
+    with pytest.raises(mp.HandleError, match="as one user"):
+        other.call(receive, owner.call(send, 1.0))
+    with pytest.raises(KeyError, match="Known names: none"):
+        other.call(attach, "weights")
+    assert {path.stat().st_mode & 0o077 for path in shared.rglob("*")} == {0}
+
+
+def exit_and_linger():
+    """The C library flushes its streams after every exit handler, and this one goes to a full pipe."""
+    libc, (_, pipe) = ctypes.CDLL(None), os.pipe()
+    os.write(pipe, bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
+    libc.fdopen.restype = ctypes.c_void_p
+    libc.fputs(b"x", ctypes.c_void_p(libc.fdopen(pipe, b"w")))
+    libc.exit(0)
+
+
+def test_programs_that_exit_together_leave_no_file(container, shared):
+    peers = container(), container()
+    for sender, receiver in (peers, peers[::-1]):
+        receiver.call(receive, sender.call(send, 1.0))
+    for peer in peers:
+        assert len(pool_files(shared)) == 2
+        peer._connection.send((exit_and_linger, (), {}))
+        support.wait_until(lambda peer=peer: "pipe_write" in Path(f"/proc/{peer.process.pid}/wchan").read_text())
+    assert list(shared.iterdir()) == []
+    support.kill(*(peer.process for peer in peers))
+
+
 def open_block():
     make = lambda: (_memory.block_with(b"x"), b"")  # noqa: E731
     support.keep(entry=registry.open_block("thing", "a", lib.ZL_DATA, make))
@@ -220,6 +337,59 @@ def test_a_storm_of_kills_leaves_a_pool_that_containers_share_sound(container):
     assert (broken, live_bytes) == (False, 1) and recovered > 0
 
 
+def open_the_queue():
+    support.keep(channel=mp.open_queue("work", maxsize=4))
+
+
+def trade_for_good():
+    channel, held = support.kept["channel"], []
+    for number in itertools.count():
+        with contextlib.suppress(queue.Full):
+            channel.put_nowait((value := random.random(), torch.full((20_000,), value, dtype=torch.float64)))
+            mp.publish("latest", (value, torch.full((2000,), value, dtype=torch.float64)))
+        with contextlib.suppress(queue.Empty, KeyError):
+            held = [*held[-4:], channel.get_nowait() if number % 3 else mp.attach("latest")]
+        if any(values_in(tensor) != [value] for value, tensor in held):
+            os._exit(1)
+
+
+def trade(seed):
+    random.seed(seed)
+    try:
+        trade_for_good()
+    finally:
+        traceback.print_exc()
+        os._exit(2)
+
+
+def drain_and_check():
+    channel = support.kept["channel"]
+    is_whole = [values_in(tensor) == [value] for value, tensor in (channel.get() for _ in range(channel.qsize()))]
+    mp.configure(grace=0)
+    mp.stats()
+    _memory.check()
+    return all(is_whole), mp.stats().live_bytes, _memory.home().figures().counters[lib.ZL_LEASES_RECOVERED]
+
+
+def test_a_storm_of_kills_among_containers_that_trade_tensors_spoils_and_keeps_nothing(container, shared):
+    def start():
+        (peer := container()).call(open_the_queue)
+        peer._connection.send((trade, (delays.random(),), {}))
+        return peer.process
+
+    (keeper := container()).call(open_the_queue)
+    delays = random.Random(0)
+    running = [start(), start()]
+    for _ in range(min(int(os.environ.get("ZEROLINK_TEST_KILLS", 10)), 250)):
+        time.sleep(delays.uniform(0, 0.02))
+        support.kill(running.pop(0))
+        running.append(start())
+    support.kill(*running)
+    is_whole, live_bytes, recovered = keeper.call(drain_and_check)
+    assert (is_whole, live_bytes) == (True, 0) and recovered > 0
+    assert len(pool_files(shared)) == 1
+
+
 def put_in_locker():
     os.write(fd := memfd.create("slab"), b"kept")
     slabs.locker(open_block()).put("key", fd)
@@ -257,6 +427,21 @@ FAMILY = """
 def test_a_pools_file_outlasts_the_children_and_nothing_outlasts_the_program(shared):
     assert support.run_script(FAMILY, env={"ZEROLINK_DIR": str(shared)}) == "[5.0, 5.0, 5.0] 1"
     assert list(shared.iterdir()) == []
+
+
+@pytest.mark.parametrize("typed", ["shared", "./shared/", "~/shared"])
+def test_the_variable_may_be_relative_or_in_the_home_folder(peer, tmp_path, typed):
+    (tmp_path / "shared").mkdir()
+    peer.call(start_in, tmp_path, typed)
+    assert len(pool_files(tmp_path / "shared")) == len(list(tmp_path.glob("shared/*/name-*"))) == 1
+
+
+def start_in(path, typed):
+    os.chdir(path)
+    os.environ.update(HOME=str(path), ZEROLINK_DIR=typed)
+    _memory.start_new_family()
+    os.chdir("/")
+    publish("weights", 1.0)
 
 
 def test_a_folder_that_is_missing_is_named(monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ import random
 import select
 import signal
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -177,6 +178,39 @@ def test_another_user_cannot_take_the_folders_place(parent, peer, tmp_path, obst
     with contextlib.suppress(NotADirectoryError):
         usual.rmdir()  # which must not lead to a second folder
     assert peer.call(keep_named, "a") == (b"first", b"FIRST", False) and entry.made
+
+
+def open_as_nobody():
+    os.seteuid(NOBODY)
+    open_named("a")
+
+
+@needs_root
+def test_a_parent_that_cannot_be_listed_is_refused(parent, peer):
+    parent.chmod(0o1733)
+    (parent / f"zerolink-user-{NOBODY}").touch()
+    with pytest.raises(OSError, match=r"cannot keep its files in .*can list and write to"):
+        peer.call(open_as_nobody)
+    assert len(list(parent.iterdir())) == 1
+
+
+def open_and_leave_a_thread(connection):
+    def outlast_the_target():
+        connection.send(threading.main_thread().join())
+        connection.recv()
+
+    keep_named("a", b"first")
+    threading.Thread(target=outlast_the_target).start()
+
+
+def test_a_child_keeps_its_names_until_its_last_thread_has_ended(parent, fork):
+    near, far = fork.Pipe()
+    child = support.start(fork, open_and_leave_a_thread, far)
+    support.receive(near)
+    assert [row.name for row in registry.listing()] == ["a"]
+    near.send(None)
+    support.finish(child)
+    assert list(parent.iterdir()) == []
 
 
 def test_with_no_folder_to_write_to_the_error_says_what_to_set(parent):

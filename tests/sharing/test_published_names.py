@@ -28,6 +28,13 @@ NOBODY = 65534
 PR_SET_DUMPABLE = 4
 
 
+@pytest.fixture(autouse=True)
+def leave_other_pools(isolation):
+    """A reader that attaches often keeps its publisher's pool open."""
+    yield
+    _memory.collect()
+
+
 def version(number):
     return [torch.full((size,), float(number)) for size in (1, 1000, MIB // 4)]
 
@@ -102,6 +109,27 @@ def test_tensors_outlive_a_killed_publisher_and_its_pool_ends_with_them(name, st
     assert len(pools_mapped() - before) == 1
     del attached
     assert pools_mapped() == before
+
+
+def test_a_frequent_reader_leaves_the_pool_when_it_finds_the_publisher_gone(name, stranger):
+    before = pools_mapped()
+    stranger.call(publish_version, name, 1)
+    support.wait_until(lambda: current(name) == 1 and pools_mapped() != before)
+    support.kill(stranger.process)
+    assert current(name) is None
+    assert pools_mapped() == before
+
+
+def publish_much(name):
+    mp.publish(name, torch.empty(65 * MIB, dtype=torch.uint8))
+
+
+def test_a_reader_of_something_large_always_leaves_the_pool_with_it(name, stranger):
+    before = pools_mapped()
+    stranger.call(publish_much, name)
+    for _ in range(3):
+        mp.attach(name)
+        assert pools_mapped() == before
 
 
 def test_a_killed_publishers_snapshot_returns_to_its_family(name, peer):
@@ -392,6 +420,21 @@ def test_an_unknown_name_lists_those_of_every_program(name, stranger):
     assert "withdrawn" not in message
 
 
+def test_an_unknown_name_does_not_read_all_the_others(name, monkeypatch):
+    def counted(*arguments):
+        reads.append(found := read(*arguments))
+        return found
+
+    reads, read = [], name_files._read
+    with contextlib.ExitStack() as stack:
+        for number in range(300):
+            stack.enter_context(mp.publish(f"{name} {number}", number))
+        monkeypatch.setattr(name_files, "_read", counted)
+        with pytest.raises(KeyError, match=r"' and more\."):
+            mp.attach(name)
+    assert 100 < len(list(filter(None, reads))) < 200
+
+
 def test_attach_waits_as_long_as_it_is_told(name):
     start = time.monotonic()
     with pytest.raises(KeyError, match=r"after 0\.1 s"):
@@ -449,6 +492,28 @@ def test_another_user_can_neither_attach_nor_replace(name, peer):
             peer.call(os.open, file_of(name), os.O_RDONLY)
         peer.call(publish_version, name, 2)
         assert (current(name), peer.call(current, name)) == (1, 2)
+
+
+def receive_from_a_zombie():
+    reader, writer = os.pipe()
+    if not (sender := os.fork()):
+        _memory.start_new_family()
+        os.write(writer, support.dumps(torch.ones(1000)))
+        support.die()
+    os.waitid(os.P_PID, sender, os.WEXITED | os.WNOWAIT)
+    try:
+        pickle.loads(os.read(reader, 9999))
+    finally:
+        os.waitpid(sender, 0)
+
+
+@needs_root
+def test_a_dying_program_is_not_taken_for_another_users(peer):
+    """/proc refuses its descriptors to all but root. Names and messages carry on only past a pool that has expired."""
+    peer.call(support.send_to_self, torch.ones(1))
+    peer.call(become_another_user)
+    with pytest.raises(mp.LeaseExpiredError, match="have all ended"):
+        peer.call(receive_from_a_zombie)
 
 
 def publish_tripwire(name, path):

@@ -91,6 +91,15 @@ def suggestion(pid: int, fd: int) -> Iterator[None]:
         _suggestions.remove(path)
 
 
+def _is_ending(pid: int) -> bool:
+    """From the moment that a dying process loses its memory, /proc shows its descriptors as root's."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb") as sizes:
+            return sizes.read(2) == b"0 "
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
+
+
 def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
     """A descriptor for the pool that a received handle names, from its sender or else from any other process."""
     if (fd := pool_files.find(pool_id)) is not None:
@@ -105,14 +114,19 @@ def join(pool_id: int, sender_pid: int, sender_fd: int) -> int:
             refusal = error
     if (fd := find(pool_id)) is not None:
         return fd
-    if refusal:
+    between_containers = (
+        f"Between containers, run them as one user, and set {folder.VARIABLE} in each to a folder that they share, "
+        "before zerolink_mp is imported."
+    )
+    if refusal and not _is_ending(sender_pid):
         raise HandleError(
             f"cannot join the pool of pid {sender_pid}: permission denied. Only processes of the same user can share "
-            "a pool. Run both sides as one user, or send the data by value, as a NumPy array or with torch.save()."
+            "a pool. Run both sides as one user, or send the data by value, as a NumPy array or with torch.save(). "
+            f"A process that has changed user must also call prctl(PR_SET_DUMPABLE, 1). {between_containers}"
         ) from refusal
     shared = f"do not have {folder.VARIABLE} set to this folder" if folder.shared() else "in another PID namespace"
     raise LeaseExpiredError(
         f"cannot find the pool of pid {sender_pid}: its processes have all ended, or run on another machine or "
-        f"{shared}. Import zerolink_mp in a process that outlives the message, such as the parent. Between containers, "
-        f"set {folder.VARIABLE} in each to a folder that they share, and run them as one user."
+        f"{shared}. Import zerolink_mp in a process that outlives the message, such as the parent. "
+        f"{between_containers}"
     )

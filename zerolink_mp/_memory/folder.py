@@ -25,18 +25,23 @@ _last_seen: dict[str, str] = {}
 
 
 def shared() -> str | None:
-    """The value of ``ZEROLINK_DIR``, if that is set."""
+    """The value of ``ZEROLINK_DIR``, if that is set. It is made absolute, for children and after a chdir()."""
     if (value := os.environ.get(VARIABLE)) and not os.path.isabs(value):
-        value = os.environ[VARIABLE] = os.path.abspath(value)  # for this process and its children, after a chdir()
+        value = os.environ[VARIABLE] = os.path.abspath(os.path.expanduser(value))
     return value or None
 
 
 def parent() -> str:
-    return shared() or next((path for path in _USUAL_PARENTS if os.access(path, os.W_OK)), _USUAL_PARENTS[0])
+    if (path := shared()) is not None:
+        return path
+    for path in _USUAL_PARENTS:
+        if os.access(path, os.R_OK | os.W_OK):
+            return path
+    return _USUAL_PARENTS[0]
 
 
 def _usual_path(parent: str) -> str:
-    return os.path.join(parent, f"{PREFIX}{os.geteuid()}")
+    return f"{parent.rstrip('/')}/{PREFIX}{os.geteuid()}"
 
 
 def _open_if_ours(path: str, must_be_ready: bool) -> int | None:
@@ -91,6 +96,7 @@ def _is_ready(path: str) -> bool:
 
 
 def _try_to_make(parent: str) -> None:
+    os.scandir(parent).close()  # where rivals cannot be seen, each try would make one more folder
     try:
         os.mkdir(path := _usual_path(parent), 0o700)
     except FileExistsError:
@@ -125,7 +131,7 @@ def find_or_make(parent: str) -> int:
 
 
 def unusable(parent: str, error: OSError) -> OSError:
-    remedy = f"Set {VARIABLE} to a folder that this user can write to, the same one for all the programs."
+    remedy = f"Set {VARIABLE} to a folder that this user can list and write to, the same one for all the programs."
     return OSError(error.errno, f"zerolink_mp cannot keep its files in {parent!r}: {error.strerror}. {remedy}")
 
 

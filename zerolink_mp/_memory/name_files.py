@@ -1,4 +1,4 @@
-"""The files of the registry. Each name is one file in the user's folder, called after a hash of the name.
+"""The files of the registry. Each name is one file in the user's folder, called after its kind and a hash.
 
 A name *stands* while some process has a `Stake` in it: a shared lock on the file, which the kernel ends with its
 process. A file without one is litter, which anybody may remove. So a name needs no server, a kill blocks nothing, and a
@@ -12,6 +12,7 @@ place. Names that have no file yet get an empty one for that.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -20,7 +21,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing import util
+from multiprocessing import parent_process, util
 from typing import NamedTuple, TypeVar
 
 from .._base import file_locks, forks
@@ -57,15 +58,21 @@ class Found(NamedTuple):
 
 def own_realm() -> str:
     """Without ``ZEROLINK_DIR`` pools are found through /proc, so each PID namespace has its own set of names."""
-    return "" if folder.shared() else os.readlink("/proc/self/ns/pid")
+    return "" if folder.shared() else _pid_namespace()
+
+
+@functools.cache
+def _pid_namespace() -> str:
+    return os.readlink("/proc/self/ns/pid")
 
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
+@functools.lru_cache
 def file_name(realm: str, kind: str, name: str) -> str:
-    return _PREFIX + hashlib.sha256(_encode(f"{realm}\0{kind}\0{name}")).hexdigest()
+    return f"{_PREFIX}{kind}-" + hashlib.sha256(_encode(f"{realm}\0{name}")).hexdigest()
 
 
 def _pack(record: Record) -> bytes:
@@ -127,24 +134,29 @@ def read(kind: str, name: str) -> Found | None:
         os.close(directory)
 
 
-def records(parent: str) -> Iterator[Record]:
-    """The standing names of every kind and realm, in random order. It removes the litter that it meets."""
+def _shuffled(files: list[str]) -> list[str]:
+    random.Random().shuffle(files)  # not with the program's own generator
+    return files
+
+
+def records(parent: str, kind: str = "", *, shuffled: bool = False) -> Iterator[Record]:
+    """The standing names of every realm, and of one kind or all. It removes the litter that it meets."""
     if (directory := folder.find(parent)) is None:
         return
     try:
-        files = [file for file in os.listdir(directory) if file.startswith(_PREFIX) and "." not in file]
-        random.Random().shuffle(files)
-        for file in files:
-            with contextlib.suppress(HandleError):
-                if (found := _read(parent, directory, file)) is not None:
-                    yield found.record
+        with os.scandir(directory) as entries:
+            files = (each.name for each in entries if each.name.startswith(_PREFIX + kind) and "." not in each.name)
+            for file in _shuffled(list(files)) if shuffled else files:
+                with contextlib.suppress(HandleError):
+                    if (found := _read(parent, directory, file)) is not None:
+                        yield found.record
     finally:
         os.close(directory)
 
 
 def _sweep(parent: str) -> None:
     with contextlib.suppress(OSError):
-        for _ in zip(range(_MOST_STANDING_IN_SWEEP), records(parent), strict=False):
+        for _ in zip(range(_MOST_STANDING_IN_SWEEP), records(parent, shuffled=True), strict=False):
             pass
 
 
@@ -152,10 +164,18 @@ def _sweep(parent: str) -> None:
 _guards: dict[io.FileIO, tuple[str, int] | None] = {}
 
 
+def _has_stake(fd: int) -> bool:
+    return file_locks.find(fd, _FIRST_STAKE_BYTE, 0) is not None
+
+
+def _take_guard(opened: io.FileIO) -> bool:
+    return file_locks.take(opened.fileno(), _GUARD_BYTE, 1, shared=False)
+
+
 def _wait_for_guard(opened: io.FileIO, file: str) -> None:
     log_at = time.monotonic() + _LOG_AFTER_SECONDS
     pause = 1e-5
-    while not file_locks.take(opened.fileno(), _GUARD_BYTE, 1, shared=False):
+    while not _take_guard(opened):
         if any(use == (file, threading.get_ident()) and not other.closed for other, use in _guards.copy().items()):
             return  # this is a signal handler, and the code that it has interrupted has the guard
         if time.monotonic() > log_at:
@@ -165,7 +185,11 @@ def _wait_for_guard(opened: io.FileIO, file: str) -> None:
 
 
 def _guarded(parent: str, file: str, action: Callable[[int, int], _Result], *, insist: bool) -> _Result | None:
-    """Calls `action` with the folder and the file, under the guard. Only with `insist` does it wait or create."""
+    """Calls `action` with the folder and the file, under the guard.
+
+    Without `insist` it neither waits nor creates, and leaves a standing name's guard alone. Of two processes that close
+    the last stakes together, one could otherwise still see the other's stake, and keep the guard from it.
+    """
     while (directory := (folder.find_or_make if insist else folder.find)(parent)) is not None:
         try:
             # A file object, because Ctrl-C cannot come between the end of its `with` and its closing.
@@ -174,7 +198,7 @@ def _guarded(parent: str, file: str, action: Callable[[int, int], _Result], *, i
                     _guards[opened] = None
                     if insist:
                         _wait_for_guard(opened, file)
-                    elif not file_locks.take(opened.fileno(), _GUARD_BYTE, 1, shared=False):
+                    elif _has_stake(opened.fileno()) or not _take_guard(opened):
                         return None
                     _guards[opened] = file, threading.get_ident()
                     if _is_in_place(directory, file, os.fstat(opened.fileno())):
@@ -199,7 +223,7 @@ def _unlink(directory: int, *files: str) -> None:
 
 def _remove_if_litter(parent: str, file: str) -> None:
     def remove(directory: int, fd: int) -> None:
-        if file_locks.find(fd, _FIRST_STAKE_BYTE, 0) is None:
+        if not _has_stake(fd):
             _unlink(directory, file + _DRAFT, file + _BELL, file)
 
     with contextlib.suppress(OSError):
@@ -315,6 +339,11 @@ _stakes: set[Stake] = set()
 _parents: set[str] = set()
 
 
+def _working_threads() -> list[threading.Thread]:
+    ending = threading.main_thread(), threading.current_thread()
+    return [each for each in threading.enumerate() if each.is_alive() and not each.daemon and each not in ending]
+
+
 def _leave() -> None:
     for stake in list(_stakes):
         stake.close()
@@ -322,13 +351,28 @@ def _leave() -> None:
         _sweep(parent)
 
 
+def _leave_after_threads() -> None:
+    while threads := _working_threads():
+        threads[0].join()
+    _leave()
+
+
+def _finalize() -> None:
+    """In some Pythons a child of `multiprocessing` gets here before it has waited for its threads."""
+    if parent_process() is not None and threading.main_thread().is_alive() and _working_threads():
+        threading.Thread(target=_leave_after_threads, name="zerolink-names", daemon=False).start()
+    else:
+        _leave()
+
+
 def _leave_at_exit(_: object = None) -> None:
     """A child of `multiprocessing` runs no atexit handlers, but it does run these, once its own children have ended."""
-    util.Finalize(None, _leave, exitpriority=-1000)
+    util.Finalize(None, _finalize, exitpriority=-1000)
 
 
 @forks.in_child
 def _after_fork() -> None:
+    _pid_namespace.cache_clear()
     while _guards:
         _guards.popitem()[0].close()
     _leave_at_exit()

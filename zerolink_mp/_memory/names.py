@@ -6,6 +6,7 @@ Unlike the registry's other names, this kind belongs to one process, its publish
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from typing import NamedTuple
 
@@ -94,9 +95,10 @@ def look_up(name: str) -> Snapshot | None:
     return None
 
 
-def known() -> list[str]:
-    wanted = name_files.own_realm(), _KIND
-    return sorted(record.name for record in name_files.records(folder.parent()) if record[:2] == wanted)
+def known(most: int) -> list[str]:
+    realm = name_files.own_realm()
+    found = (record.name for record in name_files.records(folder.parent(), _KIND) if record.realm == realm)
+    return sorted(itertools.islice(found, most))
 
 
 @forks.in_child

@@ -95,9 +95,10 @@ class MemoryPool:
 
     def descriptor(self) -> int | None:
         """The pool's descriptor. If the program has closed it, another is fetched from any member that has one."""
-        if lib.zl_descriptor(self.c) < 0 and (found := discovery.find(self.id)) is not None:
+        if (fd := int(lib.zl_descriptor(self.c))) < 0 and (found := discovery.find(self.id)) is not None:
             lib.zl_replace_descriptor(self.c, found)
-        return fd if (fd := int(lib.zl_descriptor(self.c))) >= 0 else None
+            fd = int(lib.zl_descriptor(self.c))
+        return fd if fd >= 0 else None
 
     def settings(self) -> Any:
         return filled("zl_settings_t", lib.zl_get_settings, self.c)

@@ -6,6 +6,7 @@ import numbers
 import time
 from typing import Any, Self
 
+from .._base.extension import lib
 from .._memory import names, registry
 from .._memory.name_files import Record
 from .._tensors import devices
@@ -100,19 +101,20 @@ def attach(name: str, timeout: float | None = None, *, writable: bool = False) -
     deadline = time.monotonic() + (timeout or 0)
     while (found := names.look_up(name)) is None:
         if (now := time.monotonic()) >= deadline:
+            lib.zl_close_idle_pools()  # such as that of a publisher that has ended
             raise _unknown(name, timeout)
         time.sleep(min(_POLL_SECONDS, deadline - now))
     return snapshot.load(found, writable)
 
 
 def _unknown(name: str, timeout: float | None) -> UnknownNameError:
-    known = names.known()
+    known = names.known(_MOST_LISTED + 1)
     listed = ", ".join(map(repr, known[:_MOST_LISTED])) or "none"
     if len(known) > _MOST_LISTED:
-        listed += f" and {len(known) - _MOST_LISTED} more"
+        listed += " and more"
     waited = f" after {float(timeout):g} s" if timeout else ""
     return UnknownNameError(
         f"nothing is published as {name!r}{waited}. Known names: {listed}. A name lasts as long as its publisher, "
         "which must run as the same user, with the same ZEROLINK_DIR or with none. If it is in another container, set "
-        "ZEROLINK_DIR to a folder that both share. To wait for a name, pass timeout=."
+        "ZEROLINK_DIR to a folder that both share, before zerolink_mp is imported. To wait for a name, pass timeout=."
     )
