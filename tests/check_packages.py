@@ -24,7 +24,7 @@ def check_wheel(wheel):
     assert "-cp311-abi3-" in wheel.name, wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     assert {"zerolink_mp/_native.abi3.so", "zerolink_mp/py.typed"} <= set(names)
-    strays = [name for name in names if not name.startswith(("zerolink_mp/", "zerolink_mp-"))]
+    strays = [name for name in names if not name.startswith(("zerolink_mp/", "zerolink_mp-", "_zerolink_mp_"))]
     assert not strays, strays
 
 
@@ -38,7 +38,8 @@ def check_install(source, home):
     output = run(python, shutil.copy(ROOT / "examples/quickstart.py", home), cwd=home)
     print(output)
     assert "on the C path" in output
-    assert (home / "bin/zerolink").exists()
+    (home / "program.py").write_text("import multiprocessing; print(type(multiprocessing.Queue()))")
+    assert "zerolink_mp" in run(home / "bin/zerolink", "run", "program.py", cwd=home)
 
 
 def main():

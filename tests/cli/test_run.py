@@ -155,6 +155,13 @@ def test_a_command_that_names_no_program_is_refused(words, capsys):
     assert "usage: zerolink run" in capsys.readouterr().err
 
 
-def test_a_missing_file_is_refused(capsys):
-    assert command("run", "no such.py", "x") == (2, "")
-    assert "there is no file 'no such.py'" in capsys.readouterr().err
+@pytest.mark.parametrize(("word", "remedy"), [("no such.py", "Give the path"), ("python3", "Leave"), ("sh", "If '/")])
+def test_a_missing_file_is_refused(word, remedy, capsys):
+    assert command("run", word, "x") == (2, "")
+    assert f"there is no file {word!r}. {remedy}" in capsys.readouterr().err
+
+
+def test_the_command_itself_does_not_import_torch():
+    entry = "import sys, _zerolink_mp_command as command; sys.modules['torch'] = None; sys.exit(command.main())"
+    result = subprocess.run([sys.executable, "-c", entry, "run", "-"], input="print(7)", capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "7\n", "")

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.timeout(600)
 OFFLINE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 OFFLINE += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-PYTHON, RUN = [sys.executable], [sys.executable, "-m", "zerolink_mp", "run"]
+PYTHON = [sys.executable]
+RUN = [*PYTHON, "-c", "import _zerolink_mp_command as command; raise SystemExit(command.main())", "run"]
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ACCELERATE = ["-m", "accelerate.commands.launch"]
 

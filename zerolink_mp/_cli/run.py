@@ -6,6 +6,7 @@ those of ``python script.py``, and it imports torch only when it chooses to.
 
 import argparse
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -38,12 +39,18 @@ def _interpreter_options() -> list[str]:
     return options if letters == "-" else [*options, letters]
 
 
+def _remedy(word: str) -> str:
+    if re.fullmatch(r"python[\d.]*", word):
+        return "Leave that word out: `zerolink run` stands in its place."
+    if found := shutil.which(word):
+        return f"If {found!r} is a Python script, give that path."
+    return "Give the path of a Python file, or -m and a module."
+
+
 def run(arguments: argparse.Namespace) -> int:
     script = arguments.script
     if script is not None and script != "-" and not os.path.exists(script):
-        found = shutil.which(script)
-        remedy = "Give the path of a Python file, or -m and a module" + (f", such as {found!r}." if found else ".")
-        print(f"run: there is no file {script!r}. {remedy}", file=sys.stderr)
+        print(f"run: there is no file {script!r}. {_remedy(script)}", file=sys.stderr)
         return 2
     if (options := _interpreter_options()) and (sys.flags.ignore_environment or sys.flags.no_site):
         print("run: -E, -I and -S would turn it off. Leave them out, or call zerolink_mp.install().", file=sys.stderr)
