@@ -58,6 +58,13 @@ def test_the_program_sees_and_ends_as_it_does_under_python(launch, program, endi
     assert ours == (theirs.returncode, theirs.stdout, theirs.stderr)
 
 
+def test_where_a_process_cannot_be_replaced_it_waits_for_the_program(launch, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        process = launch("import os, sys; print(os.getppid(), sys.argv[1:]); sys.exit(7)", "program.py", "two words")
+    assert outcome(process) == (7, f"{process.pid} ['two words']\n", "")
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -15), (signal.SIGINT, -2), (signal.SIGUSR1, 3)])
 def test_signals_reach_the_program_itself(launch, number, status):
     process = launch("""

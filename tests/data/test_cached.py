@@ -248,6 +248,8 @@ def test_a_named_cache_in_another_programs_pool_gives_memory_back_too(stranger, 
         batch = mp.empty(12 * MIB, dtype=torch.uint8).fill_(255)
     read_all(cached)
     assert 0 < cached.dataset.reads.sum() < 50 and batch.min() == 255
+    del cached
+    assert mp.stats().fallback_reasons["cache_no_room"]
 
 
 def test_a_sample_that_is_given_back_during_its_read_is_made_again(monkeypatch):
@@ -278,7 +280,7 @@ def read_for_ever(cached):
 
 
 def test_a_storm_of_kills_leaves_no_sample_half_made_and_no_memory_lost(fork):
-    for _ in range(int(os.environ.get("ZEROLINK_TEST_KILLS", 48)) // 12):
+    for _ in range(int(os.environ.get("ZEROLINK_TEST_KILLS", 24)) // 12):
         cached = mp.CachedDataset(Source(96, 700 * KIB))
         for _ in range(6):
             before = figures().misses

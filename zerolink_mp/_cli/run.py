@@ -8,6 +8,8 @@ import argparse
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,4 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         children.add_to_python_path(root)
     children.export()
     program = ["-m", arguments.module] if script is None else ["--", script] if script.startswith("-") else [script]
-    os.execv(sys.executable, [sys.executable, *options, *program, *arguments.rest])
+    command = [sys.executable, *options, *program, *arguments.rest]
+    if sys.platform == "win32":  # its execv would end this process at once, with status 0, and quotes no argument
+        signal.signal(signal.SIGINT, lambda *_: None)  # the console gives Ctrl-C to the program too
+        return subprocess.call(command)
+    os.execv(sys.executable, command)
