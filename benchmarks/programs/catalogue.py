@@ -41,7 +41,7 @@ class Program:
 
 
 _OR_STOCK = {TORCH.name: ("--stock",), OURS.name: ()}
-_ATARI = {"script": "atari.py", "make_input": inputs.number, "size": 500, "quick_size": 20}
+_ATARI = {"script": "atari.py", "make_input": inputs.number, "size": 300, "quick_size": 20}
 
 PROGRAMS = (
     Program(
@@ -49,14 +49,14 @@ PROGRAMS = (
         "Image training from JPEG files",
         "images.py",
         inputs.photos,
-        size=768,
+        size=384,
         quick_size=64,
         packages=("pillow",),
         flags={TORCH.name: (), OURS.name: (), CACHED.name: ("--cache",)},
         phases=EPOCHS,
     ),
-    Program("text", "Hugging Face text embedding", "text.py", inputs.sentences, 256, 40, ("transformers",)),
-    Program("audio", "`Pool` making spectrograms", "audio.py", inputs.recording, 1200, 40),
+    Program("text", "Hugging Face text embedding", "text.py", inputs.sentences, 192, 40, ("transformers",)),
+    Program("audio", "`Pool` making spectrograms", "audio.py", inputs.recording, 600, 40),
     Program("atari", "gymnasium, Pong", **_ATARI, packages=("gymnasium", "ale-py")),
     Program(
         "atari-pipes",
@@ -70,7 +70,7 @@ PROGRAMS = (
         "FastAPI service",
         "service.py",
         inputs.number,
-        size=4000,
+        size=2400,
         quick_size=80,
         packages=("fastapi", "uvicorn"),
         flags=_OR_STOCK,
@@ -82,7 +82,7 @@ PROGRAMS = (
         "Actors and a learner",
         "actors.py",
         inputs.number,
-        size=80_000,
+        size=40_000,
         quick_size=2000,
         packages=("gymnasium",),
         flags=_OR_STOCK,

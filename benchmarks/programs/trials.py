@@ -36,13 +36,12 @@ class Trials:
             tempfile.TemporaryFile("w+", errors="replace") as errors,
         ):
             env = {**os.environ, **ONE_THREAD, "TMPDIR": scratch}
+            env.pop("PYTHONDONTWRITEBYTECODE", None)  # or a checkout would be compiled at each start, and torch not
             usage = process_tree.measure(command, env, output, errors, _TIMEOUT_SECONDS)
             output.seek(0)
             errors.seek(0)
             if usage.status:
-                what = (
-                    f"ended with status {usage.status} after {usage.wall_seconds:.0f} of {_TIMEOUT_SECONDS} s"
-                )
+                what = f"ended with status {usage.status} after {usage.wall_seconds:.0f} of {_TIMEOUT_SECONDS} s"
                 raise self._failure(side, f"{what}. Its last errors:\n{''.join(errors.readlines()[-_LOG_LINES:])}")
             report = json.loads(output.readlines()[-1])
         self.check(side, report)
