@@ -42,7 +42,7 @@ def error_for(status: int, pool_address: int, error_number: int = 0) -> Exceptio
             return PoolExhaustedError(
                 f"cannot join the pool: it has {lib.ZL_MAX_MEMBERS - 1} member processes, or serves 256 containers, "
                 "which is the most. Run fewer at a time, or start some as separate programs, which get pools of their "
-                "own."
+                "own. A program that opens a named queue or a topic is a member of that one's pool too."
             )
         case "ZL_NO_POOLS":
             return PoolExhaustedError(
