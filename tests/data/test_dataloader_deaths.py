@@ -1,5 +1,6 @@
 """An epoch in which workers die, or Ctrl-C is caught, is bit for bit the one that torch gives undisturbed."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -20,7 +21,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import PATIENCE_S, die, finish, is_running, kill, receive, start, stay, wait_until, wait_until_asleep
+from support import MIB, PATIENCE_S, die, finish, is_running, kill, receive, start, stay, wait_until, wait_until_asleep
 from torch.utils.data import Subset
 
 import zerolink_mp as mp
@@ -56,8 +57,31 @@ class NeedsInit(Noisy):
         return super().__getitem__(i) * self.initialised
 
 
-def test_under_each_start_method_a_successor_runs_the_worker_init_fn(ctx):
-    assert_same_as_torch(NeedsInit, (2,), count=1, num_workers=1, worker_init_fn=draw, multiprocessing_context=ctx)
+@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_under_each_start_method_a_successor_runs_the_worker_init_fn(method):
+    assert_same_as_torch(NeedsInit, (2,), count=1, num_workers=1, worker_init_fn=draw, multiprocessing_context=method)
+
+
+def die_the_first_time(starts):
+    starts.value += 1
+    if starts.value == 1:
+        die()
+
+
+class Fuse:
+    def __init__(self):
+        self.starts = mp.RawValue("i")
+
+    def __reduce__(self):
+        return die_the_first_time, (self.starts,)
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_worker_that_dies_while_it_is_sent_a_large_dataset_is_replaced(method):
+    dataset = Noisy(8)
+    vars(dataset).update(fuse=Fuse(), table=torch.ones(4), more_than_a_pipe_holds=bytes(4 * MIB))
+    found = epochs(mp.DataLoader, dataset, count=1, num_workers=1, multiprocessing_context=method)
+    assert (found, restarts()) == (epochs(TORCHS, Noisy(8), count=1, num_workers=1), 1)
 
 
 def test_out_of_order_gives_the_same_batches():
@@ -65,6 +89,10 @@ def test_out_of_order_gives_the_same_batches():
     found = epochs(mp.DataLoader, range(96), (1, 6, 26), shuffle=True, in_order=False)
     assert (sorted(found[:24]), sorted(found[24:48])) == (sorted(expected[:24]), sorted(expected[24:48]))
     assert restarts() == 3
+
+
+def is_process(obj):
+    return isinstance(obj, multiprocessing.process.BaseProcess)
 
 
 @pytest.fixture
@@ -78,6 +106,9 @@ def pinning(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x, *_: threads.add(threading.get_ident()) or x.clone())
+    # Older releases keep their own persistent workers' descriptors until the program ends.
+    keep = atexit.register
+    monkeypatch.setattr(atexit, "register", lambda f, *args: any(map(is_process, args)) or keep(f, *args))
     yield
     assert threads
     assert threading.get_ident() not in threads
@@ -107,6 +138,20 @@ def test_a_successor_does_not_see_what_was_assigned_since_the_workers_began(quic
     assert restarts() == 1
 
 
+class ClosesItsFile(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.file = threading.Lock()  # which cannot be pickled either
+
+    def __getstate__(self):
+        self.file = None
+        return vars(self)
+
+
+def test_a_dataset_that_changes_as_it_is_pickled_reaches_a_successor():
+    assert_same_as_torch(ClosesItsFile, (2,), count=1, num_workers=1, multiprocessing_context="forkserver")
+
+
 def crash():
     faulthandler.disable()
     ctypes.string_at(0)
@@ -127,8 +172,9 @@ def test_the_warning_names_sigterm():
     batches = iter(mp.DataLoader(Noisy(), num_workers=1))
     next(batches)
     batches._workers[0].terminate()
-    with pytest.warns(RuntimeWarning, match="SIGTERM"):
+    with pytest.warns(RuntimeWarning, match="SIGTERM") as caught:
         assert len(list(batches)) == 47
+    assert caught.pop(RuntimeWarning).filename == __file__
 
 
 @pytest.mark.parametrize("retries", [0, 2])
@@ -272,6 +318,20 @@ def test_ctrl_c_ends_the_wait_for_a_batch_and_for_a_new_epoch():
             waiting.append(True), wait()
     release.set()
     assert list(loader) == list(range(8))
+
+
+def test_ctrl_c_does_not_wait_for_all_workers_to_start(fork):
+    started = []
+
+    class Context(type(fork)):
+        def Process(self, **keywords):
+            signal.raise_signal(signal.SIGINT)
+            started.append(process := fork.Process(**keywords))
+            return process
+
+    with pytest.raises(KeyboardInterrupt):
+        iter(mp.DataLoader(range(8), num_workers=4, multiprocessing_context=Context()))
+    assert [process.is_alive() for process in started] == [False]
 
 
 def stay_until_interrupted(begun, unwound, _):

@@ -8,13 +8,13 @@ other stand-ins lead to a `Shift`.
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import os
 import queue
 import sys
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -81,8 +81,8 @@ class Shift(Protocol):
 class _Context:
     """It also serves as the queue of results, and as the event that tells the workers to stop."""
 
-    def __init__(self, team: Team) -> None:
-        self.team, self.epoch = team, 0
+    def __init__(self, team: Team, hold: Hold) -> None:
+        self.team, self.hold, self.epoch = team, hold, 0
         self._queues_made, self._is_set = 0, False
 
     def Queue(self) -> Any:
@@ -96,9 +96,11 @@ class _Context:
         (tasks,) = (argument for argument in args if type(argument) is _Tasks)
         places = tuple(place for place, argument in enumerate(args) if argument is self or argument is tasks)
         job = Job(target, tuple(None if place in places else arg for place, arg in enumerate(args)), places)
-        # Torch's handler of SIGCHLD raises at the death of any child whose pid it has. Our own pid is no child's.
-        unwatched = {"pid": os.getpid(), "join": lambda timeout: None, "is_alive": lambda: False}
-        return SimpleNamespace(start=lambda: self.team.hire(tasks.worker_id, job), **unwatched)
+        return _Unwatched(functools.partial(self._hire, tasks.worker_id, job))
+
+    def _hire(self, worker_id: int, job: Job) -> None:
+        self.hold.deliver()  # each start may take seconds
+        self.team.hire(worker_id, job)
 
     def get(self, timeout: float) -> tuple[Task | None, Any]:
         return self.team.receive(timeout)
@@ -117,6 +119,24 @@ class _Context:
         pass
 
     cancel_join_thread = close
+
+
+class _Unwatched:
+    """What torch takes for a worker. Older releases keep it until the program ends, so it lets go of the team."""
+
+    def __init__(self, hire: Callable[[], None]) -> None:
+        self._hire = hire
+        # Torch's handler of SIGCHLD raises at the death of any child whose pid it has. Our own pid is no child's.
+        self.pid = os.getpid()
+
+    def start(self) -> None:
+        vars(self).pop("_hire")()
+
+    def join(self, timeout: float) -> None:
+        pass
+
+    def is_alive(self) -> bool:
+        return False
 
 
 class _Tasks:
@@ -154,7 +174,8 @@ def _iterator_class(base: Any) -> Any:
         def __init__(self, loader: Any, staff: Staff) -> None:
             self._staff, self._pid, self._undelivered = staff, os.getpid(), _NOTHING
             team, replaced = staff(loader)
-            self._context, self._hold = _Context(team), Hold()
+            self._hold = Hold()
+            self._context = _Context(team, self._hold)
             try:
                 with self._hold:
                     super().__init__(_View(loader, multiprocessing_context=self._context, **replaced))

@@ -1,7 +1,7 @@
 """Ctrl-C in a worker.
 
-It reaches every process of the job, and ends torch's workers. But the loop may catch it and go on, so ours only note it.
-If the loop then lets its workers go, they are interrupted after all, and it need not wait for their slow batches.
+It reaches every process of the job, and ends torch's workers. But the loop may catch it and go on, so ours only note
+it. If the loop then lets its workers go, they are interrupted after all, and it need not wait for their slow batches.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ from . import datasets, generators
 from .ctrl_c import CtrlC
 from .failures import Failure
 from .history import History, Mark
+from .parcels import Parcel
 from .streams import Stream
 
 
@@ -59,10 +60,9 @@ _NOT_SEEN = object()
 _shift: _Shift
 
 
-def serve(
-    end: Connection, tasks: Queue, replies: Queue, ctrl_c: CtrlC, job: loaders.Job, handover: Handover | None
-) -> None:
+def serve(end: Connection, tasks: Queue, replies: Queue, ctrl_c: CtrlC, parcel: Parcel) -> None:
     global _shift
+    job, handover = parcel.contents
     lifeline.tie(end)
     gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
     _shift = _Shift(tasks, replies, handover)

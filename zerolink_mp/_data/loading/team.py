@@ -11,6 +11,7 @@ import queue
 import select
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing import connection, util
@@ -29,6 +30,7 @@ from . import datasets, shift
 from .ctrl_c import CtrlC
 from .failures import Failure
 from .history import History, Mark
+from .parcels import Parcel
 from .shift import Notice
 
 Answer = tuple[Task | None, Any]
@@ -78,12 +80,14 @@ class _Seat:
 
 
 class Team:
+    _original: datasets.Original
+
     def __init__(
         self, make_process: Callable[..., BaseProcess], dataset: object, is_stream: bool, retries: int
     ) -> None:
         self.processes: list[BaseProcess] = []
         self._make_process, self._is_stream, self._retries = make_process, is_stream, retries
-        self._original = datasets.Original(dataset)
+        self._dataset = dataset
         self._seats: list[_Seat] = []
         self._numbers = itertools.count()
         self._epoch = self._turn = 0
@@ -98,17 +102,27 @@ class Team:
 
     def hire(self, worker_id: int, job: Job) -> None:
         self._start(seat := _Seat(worker_id, job), None)
+        if not self._seats:  # only now, since a dataset may close its files as it is pickled
+            self._original = datasets.Original(self._dataset)
         self._seats.append(seat)
         self.processes.append(seat.process)
 
     def _start(self, seat: _Seat, handover: shift.Handover | None) -> None:
+        for _ in range(self._retries):
+            # Under forkserver, this is how a death shows that comes before the process has its arguments.
+            with contextlib.suppress(BrokenPipeError):
+                return self._try_to_start(seat, handover)
+        self._try_to_start(seat, handover)
+
+    def _try_to_start(self, seat: _Seat, handover: shift.Handover | None) -> None:
         end, far_end = lifeline.create()
         try:
-            with far_end:
-                arguments = far_end, seat.tasks, seat.replies, seat.ctrl_c, seat.job, handover
+            with far_end, contextlib.closing(Parcel((seat.job, handover))) as parcel:
+                arguments = far_end, seat.tasks, seat.replies, seat.ctrl_c, parcel
                 process = self._make_process(target=shift.serve, args=arguments)
                 process.daemon = True
                 process.start()
+                parcel.send()
         except BaseException:
             lifeline.close(end)
             raise
@@ -324,7 +338,9 @@ def _show(indices: Any) -> str:
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda name: name.startswith(("zerolink_mp.", "torch.utils.data.")), modules)
+    warnings.warn(text, RuntimeWarning, stacklevel=1 + len(list(inside)))  # at the loop
 
 
 tracing.add(sys.modules[__name__], "_load", "rebuild")
