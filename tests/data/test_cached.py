@@ -296,6 +296,17 @@ def test_a_storm_of_kills_leaves_no_sample_half_made_and_no_memory_lost(fork):
         wait_until(lambda: not mp.stats().live_bytes)
 
 
+def test_memory_that_is_given_back_and_reused_under_readers_and_writers_is_never_read(fork):
+    cached = mp.CachedDataset(Source(96, 300 * KIB))
+    workers = [start(fork, read_for_ever, cached) for _ in range(2)]
+    wait_until(lambda: figures().samples > 48)
+    while samples.give_back(home(), 1):
+        mp.empty(2 * MIB, dtype=torch.uint8).fill_(255)
+    misses = figures().misses
+    wait_until(lambda: figures().misses > misses + 8)
+    kill(*workers)  # one that had read a wrong byte would have ended by itself
+
+
 def test_the_range_of_a_writer_that_died_in_its_copy_is_taken_over(fork):
     cached = mp.CachedDataset(Source(2))
     read_all(cached, [0])
