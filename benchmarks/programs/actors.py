@@ -45,9 +45,7 @@ def main(steps, stock):
     else:
         example, name = counterparts.load_example("actor_learner"), f"cartpole-{os.getpid()}"
         weights, rollouts = example.mp.Topic(f"{name}/weights"), example.mp.open_queue(name, maxsize=MOST_WAITING)
-    actors = [counterparts.FORK.Process(target=act, args=(example, weights, rollouts, 1 + n)) for n in range(ACTORS)]
-    for actor in actors:
-        actor.start()
+    actors = [counterparts.fork(act, example, weights, rollouts, 1 + number) for number in range(ACTORS)]
 
     counted = Counted(rollouts, steps)
     try:

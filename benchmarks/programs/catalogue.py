@@ -9,7 +9,9 @@ import inputs
 from zerolink_mp._cli.bench.rows import OURS, TORCH, Contestant, Figure, Row
 
 CACHED = Contestant(f"{OURS.name}, cached", factory="")
-CONTESTANTS = (TORCH, OURS, CACHED)
+ARRAYS = Contestant(f"{TORCH.name}, as arrays", factory="")
+STOCK = TORCH, ARRAYS
+CONTESTANTS = (*STOCK, OURS, CACHED)
 
 WHOLE, WORK = Figure("Whole run", "wall"), Figure("Main loop", "work")
 CPU, SYSTEM = Figure("CPU time", "cpu"), Figure("CPU time in the kernel", "system")
@@ -40,7 +42,6 @@ class Program:
         return Row(self.name, self.script, figures, {"size": self.quick_size if quick else self.size}, (*self.flags,))
 
 
-_OR_STOCK = {TORCH.name: ("--stock",), OURS.name: ()}
 _ATARI = {"script": "atari.py", "make_input": inputs.number, "size": 300, "quick_size": 20}
 
 PROGRAMS = (
@@ -73,7 +74,7 @@ PROGRAMS = (
         size=2400,
         quick_size=80,
         packages=("fastapi", "uvicorn"),
-        flags=_OR_STOCK,
+        flags={TORCH.name: ("--stock", "tensors"), ARRAYS.name: ("--stock", "arrays"), OURS.name: ()},
         imports_us=True,
         tolerance=1e-5,  # Rounding depends on the size of the batch that a request falls into.
     ),
@@ -85,7 +86,7 @@ PROGRAMS = (
         size=40_000,
         quick_size=2000,
         packages=("gymnasium",),
-        flags=_OR_STOCK,
+        flags={TORCH.name: ("--stock",), OURS.name: ()},
         imports_us=True,
     ),
 )

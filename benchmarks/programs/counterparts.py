@@ -10,11 +10,18 @@ import queue
 import sys
 from pathlib import Path
 
+import numpy
 import torch.multiprocessing
 
-FORK = torch.multiprocessing.get_context("fork")
+_FORK = torch.multiprocessing.get_context("fork")
 _EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 _queues = []
+
+
+def fork(target, *arguments):
+    """Both sides start their processes in this way, so that both import torch once."""
+    (process := _FORK.Process(target=target, args=arguments)).start()
+    return process
 
 
 def _inherited_queue(number):
@@ -25,12 +32,20 @@ class Queue:
     """Torch's queue, with the calls that it lacks. It cannot be sent, so a message has its number instead."""
 
     def __init__(self, maxsize=0):
-        self._queue, self._number = FORK.Queue(maxsize), len(_queues)
-        self.put, self.put_nowait, self.get = self._queue.put, self._queue.put_nowait, self._queue.get
+        self._queue, self._number = _FORK.Queue(maxsize), len(_queues)
         _queues.append(self)
 
     def __reduce__(self):
         return _inherited_queue, (self._number,)
+
+    def put(self, item, block=True):
+        self._queue.put(item, block)
+
+    def put_nowait(self, item):
+        self.put(item, block=False)
+
+    def get(self, block=True):
+        return self._queue.get(block)
 
     def get_many(self, most):
         items = [self.get()]
@@ -46,12 +61,22 @@ class Queue:
         return await asyncio.to_thread(self.get)
 
 
+class ArrayQueue(Queue):
+    """The usual cure for torch's cost per tensor: the small tensors of a tuple travel as NumPy arrays."""
+
+    def put(self, item, block=True):
+        super().put([part.numpy() if torch.is_tensor(part) else part for part in item], block)
+
+    def get(self, block=True):
+        return [torch.from_numpy(part) if isinstance(part, numpy.ndarray) else part for part in super().get(block)]
+
+
 class SharedWeights:
     """In place of a Topic: one state_dict in shared memory, which is written and copied out under a lock."""
 
     def __init__(self, model):
         self._state = model.share_memory().state_dict()
-        self._version, self._seen, self._changed = FORK.RawValue("q", -1), -1, FORK.Condition()
+        self._version, self._seen, self._changed = _FORK.RawValue("q", -1), -1, _FORK.Condition()
 
     def publish(self, item):
         with self._changed:

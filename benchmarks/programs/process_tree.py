@@ -30,41 +30,53 @@ class Usage:
     peak_bytes: int
 
 
-def _sizes(path: str) -> dict[str, int]:
-    lines = (line.split() for line in Path(path).read_text().splitlines())
-    return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
-
-
 def _descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-class _MemoryWatch(threading.Thread):
-    """Samples the sum of the processes' PSS, in which a page that several of them map counts once.
+def _mapped_bytes(pid: int) -> dict[str, int]:
+    lines = (line.split() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines())
+    return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
 
-    PSS misses shared memory that nobody has mapped, such as a tensor in a queue or a cached sample. So shared memory
-    is counted by how far the whole machine's has risen, which takes in /dev/shm and memfds alike.
+
+def _shared_file_bytes(pid: int) -> dict[tuple[int, int], int]:
+    """By device and inode, so that a file which several processes have open counts once."""
+    found = {}
+    for name in os.listdir(folder := f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(link := f"{folder}/{name}").startswith(("/memfd:", "/dev/shm/")):
+                file = os.stat(link)
+                found[file.st_dev, file.st_ino] = file.st_blocks * 512
+    return found
+
+
+def _memory_bytes() -> int:
+    """The sum of our descendants' PSS, in which a page that several of them map counts once.
+
+    PSS misses shared memory that nobody has mapped, such as a tensor in a queue or a cached sample. So their open
+    memfds and files in /dev/shm count in full.
     """
+    private, mapped_shared, files = 0, 0, {}
+    for process in _descendants():
+        # Only root may look at a process that is ending.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            sizes = _mapped_bytes(process.pid)
+            private += sizes.get("Pss", 0) - sizes.get("Pss_Shmem", 0)
+            mapped_shared += sizes.get("Pss_Shmem", 0)
+            files |= _shared_file_bytes(process.pid)
+    return private + max(mapped_shared, sum(files.values()))
 
-    def __init__(self, shared_before: int) -> None:
+
+class _MemoryWatch(threading.Thread):
+    def __init__(self) -> None:
         super().__init__()
-        self._shared_before, self.done, self.peak_bytes = shared_before, threading.Event(), 0
-
-    def _sample(self) -> None:
-        private = mapped_shared = 0
-        for process in _descendants():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                sizes = _sizes(f"/proc/{process.pid}/smaps_rollup")
-                private += sizes.get("Pss", 0) - sizes.get("Pss_Shmem", 0)
-                mapped_shared += sizes.get("Pss_Shmem", 0)
-        total = private + max(mapped_shared, _sizes("/proc/meminfo")["Shmem"] - self._shared_before)
-        self.peak_bytes = max(self.peak_bytes, total)
+        self.done, self.peak_bytes = threading.Event(), 0
 
     def run(self) -> None:
         pause = _LEAST_PAUSE_SECONDS
         while not self.done.wait(pause):
             start = time.thread_time()
-            self._sample()
+            self.peak_bytes = max(self.peak_bytes, _memory_bytes())
             pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_SAMPLING_SECOND * (time.thread_time() - start))
 
 
@@ -82,11 +94,11 @@ def measure(command: Sequence[str], env: Mapping[str, str], stdout: IO, stderr: 
     # An orphan, such as a resource tracker, becomes our child, and so is counted too.
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    before, shared_before = resource.getrusage(resource.RUSAGE_CHILDREN), _sizes("/proc/meminfo")["Shmem"]
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     start = time.perf_counter()
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=env)
     # A wait with a timeout would poll, and be up to 50 ms late.
-    watch, deadline = _MemoryWatch(shared_before), threading.Timer(timeout_seconds, process.kill)
+    watch, deadline = _MemoryWatch(), threading.Timer(timeout_seconds, process.kill)
     try:
         watch.start()
         deadline.start()

@@ -10,9 +10,11 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import counterparts
+from counterparts import fork
 from report import report
 
 FRONT_ENDS, CLIENTS = 2, 8
+STOCK_QUEUES = {"tensors": counterparts.Queue, "arrays": counterparts.ArrayQueue}
 
 
 def ask(port, rows):
@@ -33,22 +35,27 @@ def wait_for_an_answer(port, row, servers):
     raise RuntimeError("a part of the service has ended")
 
 
-def main(requests, stock):
-    mp = None
-    if stock:
-        to_model = counterparts.Queue()
-        mp = types.SimpleNamespace(open_queue=lambda name: to_model)
-    service, name = counterparts.load_example("web_service", mp), f"requests-{os.getpid()}"
+def start_ours():
+    service, name = counterparts.load_example("web_service"), f"requests-{os.getpid()}"
     ports = service.free_ports(FRONT_ENDS)
-    # The model is forked last, so that on the stock side it inherits every front end's queue of replies.
-    servers = []
-    for target, arguments in (*((service.run_front, (name, port)) for port in ports), (service.run_model, (name,))):
-        if stock and target is service.run_front:
-            replies = counterparts.Queue()
-            mp.Queue = lambda replies=replies: replies
-        servers.append(counterparts.FORK.Process(target=target, args=arguments))
-        servers[-1].start()
+    return service, ports, [fork(service.run_model, name), *(fork(service.run_front, name, port) for port in ports)]
 
+
+def start_stock(queue_type):
+    def run_front(replies, port):
+        import uvicorn
+
+        uvicorn.run(service.make_app(requests, replies), host="127.0.0.1", port=port, log_level="warning")
+
+    service = counterparts.load_example("web_service", types.SimpleNamespace())
+    ports = service.free_ports(FRONT_ENDS)
+    requests, replies = queue_type(), {port: queue_type() for port in ports}
+    model = fork(lambda: service.answer_batches(service.make_model(), requests))
+    return service, ports, [model, *(fork(run_front, replies[port], port) for port in ports)]
+
+
+def main(requests, stock):
+    service, ports, servers = start_stock(STOCK_QUEUES[stock]) if stock else start_ours()
     try:
         numbers = random.Random(0)
         rows = [[numbers.uniform(-1, 1) for _ in range(service.FEATURES)] for _ in range(requests)]
@@ -68,6 +75,6 @@ def main(requests, stock):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requests", type=int)
-    parser.add_argument("--stock", action="store_true", help="use torch's queues")
+    parser.add_argument("--stock", choices=STOCK_QUEUES, help="use torch's queues, and send the batches in this form")
     arguments = parser.parse_args()
     main(arguments.requests, arguments.stock)

@@ -41,5 +41,5 @@ def _table(results: Sequence[Result], columns: Sequence[Figure]) -> str:
 def markdown_table(plan: Plan, results: Sequence[Result]) -> str:
     phases = [*dict.fromkeys(result.figure for result in results if result.figure not in _COLUMNS)]
     tables = [_table(results, columns) for columns in (_COLUMNS, phases) if columns]
-    key = "In brackets is torch's time over ours." + (" ± is half the range of the rounds." if plan.rounds > 1 else "")
-    return "\n".join([*tables, f"{key} {describe_run(plan)}\n"])
+    spreads = ", and ± is half the range of the rounds" if plan.rounds > 1 else ""
+    return "\n".join([*tables, f"In brackets is the speed-up over torch{spreads}. {describe_run(plan)}\n"])

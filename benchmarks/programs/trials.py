@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import process_tree
-from catalogue import Program
+from catalogue import STOCK, Program
 
 from zerolink_mp._cli.bench.process import ONE_THREAD, MeasurementError
-from zerolink_mp._cli.bench.rows import TORCH, Contestant
+from zerolink_mp._cli.bench.rows import Contestant
 
 _HERE = Path(__file__).resolve().parent
-_SWITCH = ("-m", "zerolink_mp", "run")
+# What the `zerolink` script does. `python -m zerolink_mp run` would import torch before it starts the program.
+_SWITCH = ("-c", "import _zerolink_mp_command as command; raise SystemExit(command.main())", "run")
 _TIMEOUT_SECONDS = 300
 _LOG_LINES = 25
 
@@ -28,7 +29,7 @@ class Trials:
 
     def run(self, side: Contestant) -> dict[str, float]:
         program = self._program
-        switch = () if side is TORCH or program.imports_us else _SWITCH
+        switch = () if side in STOCK or program.imports_us else _SWITCH
         command = [sys.executable, *switch, str(_HERE / program.script), *self._arguments, *program.flags[side.name]]
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -54,7 +55,7 @@ class Trials:
 
     def check(self, side: Contestant, report: dict[str, Any]) -> None:
         pool, result = report["pool"], report["result"]
-        if side is TORCH:
+        if side in STOCK:
             if pool is not None:
                 raise self._failure(side, "imported zerolink_mp. Do not start this benchmark under `zerolink run`.")
         elif pool is None or not pool["is_on"]:

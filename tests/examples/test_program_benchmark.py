@@ -106,6 +106,6 @@ def test_an_orphans_cpu_time_is_counted():
     assert usage["user_seconds"] + usage["system_seconds"] >= 0.29
 
 
-@pytest.mark.slow  # It needs a machine on which nothing else takes or frees shared memory.
+@pytest.mark.slow
 def test_inherited_memory_counts_once_and_unmapped_shared_memory_counts():
     assert 500 * MIB < usage_of(SHARING)["peak_bytes"] < 600 * MIB
