@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -274,14 +275,13 @@ def test_put_that_waits_while_its_queue_is_closed_raises():
 
 
 def test_task_that_is_left_in_a_closed_loop_keeps_nothing():
-    topic, loop = mp.Topic(), asyncio.new_event_loop()
-    idle_bytes = mp.stats().live_bytes
-    task = loop.create_task(topic.subscribe(1, "block").get_async())
+    subscription, loop = mp.Topic().subscribe(1, "block"), asyncio.new_event_loop()
+    task, reference = loop.create_task(subscription.get_async()), weakref.ref(subscription)
     loop.run_until_complete(let_others_run())
     loop.close()
-    del task
+    del task, subscription
     gc.collect()
-    assert mp.stats().live_bytes == idle_bytes
+    assert reference() is None
 
 
 def test_cancelled_get_does_not_bring_back_a_message_that_was_due_to_be_dropped(monkeypatch):
