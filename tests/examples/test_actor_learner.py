@@ -1,13 +1,17 @@
 """Runs the actor-learner example as separate programs, and kills and restarts each while the others work."""
 
 import contextlib
+import os
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
-from support import wait_until
+import torch
+from support import start, wait_until
+
+from zerolink_mp._memory import start_new_family
 
 pytest.importorskip("gymnasium")
 
@@ -15,16 +19,32 @@ EXAMPLE = Path(__file__).parents[2] / "examples/actor_learner.py"
 LIMIT_S = 120
 
 
+def in_new_interpreter(arguments):
+    os.execv(sys.executable, [sys.executable, *arguments])
+
+
+def in_this_interpreter(arguments):
+    """With a pool of its own, as a new program has, but without the seconds that importing torch takes."""
+    start_new_family()
+    sys.argv, sys.stdout, sys.stderr = arguments, os.fdopen(1, "w"), os.fdopen(2, "w")
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def run_into(log, run, arguments):
+    with log.open("w") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    run(arguments)
+
+
 class Program:
-    def __init__(self, role, name, log):
+    def __init__(self, fork, run, role, name, log):
         self._log = log
-        with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, EXAMPLE, role, "--name", name], stdout=output, stderr=output
-            )
+        log.touch()
+        self.process = start(fork, run_into, log, run, [str(EXAMPLE), role, "--name", name])
 
     def numbers(self, pattern=r"version (\d+)"):
-        assert self.process.poll() is None, self._log.read_text()
+        assert self.process.is_alive(), self._log.read_text()
         return [int(number) for number in re.findall(pattern + r"\s", self._log.read_text())]
 
     def wait_for(self, condition, *pattern):
@@ -35,19 +55,21 @@ class Program:
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
+        self.process.join()
 
 
 @pytest.mark.timeout(4 * LIMIT_S)
-def test_the_rest_carry_on_when_any_one_program_is_killed(name, tmp_path):
+@pytest.mark.parametrize("run", [in_this_interpreter, pytest.param(in_new_interpreter, marks=pytest.mark.slow)])
+def test_the_rest_carry_on_when_any_one_program_is_killed(fork, run, name, tmp_path):
+    torch.optim.Adam([torch.zeros(1)])  # the first one imports torch's compiler, which each learner would repeat
     with contextlib.ExitStack() as cleanup:
 
-        def start(role):
-            program = Program(role, name, tmp_path / f"{len(list(tmp_path.iterdir()))}.log")
+        def launch(role):
+            program = Program(fork, run, role, name, tmp_path / f"{len(list(tmp_path.iterdir()))}.log")
             cleanup.callback(program.kill)
             return program
 
-        learner, first, second = map(start, ("learner", "actor", "actor"))
+        learner, first, second = map(launch, ("learner", "actor", "actor"))
         for actor in (first, second):
             actor.wait_for_newer_version(2)
 
@@ -59,7 +81,7 @@ def test_the_rest_carry_on_when_any_one_program_is_killed(name, tmp_path):
         played = len(second.numbers())
         second.wait_for(lambda versions: len(versions) > played + 2)
 
-        learner, first = start("learner"), start("actor")
+        learner, first = launch("learner"), launch("actor")
         for actor in (first, second):
             actor.wait_for_newer_version(reached + 3)
         assert learner.numbers()[0] >= reached
