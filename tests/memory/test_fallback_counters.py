@@ -7,7 +7,8 @@ from zerolink_mp._memory.fallbacks import Fallback
 ORDER = (
     "fork_without_membership device torch_shared file_backed unmovable attribute_dropped cuda_unavailable "
     "cuda_address_kept cuda_no_room cuda_host_wait cuda_not_pinned cuda_through_host cuda_being_written ray_carried "
-    "ray_copied bare_dump item_not_pooled standard_primitive cuda_busy"
+    "ray_copied bare_dump item_not_pooled standard_primitive cuda_busy pages_kept use_pool_unavailable born_private "
+    "array_not_mapped cache_no_room other_pool other_pool_gone torch_loader topic_copied"
 )
 
 
