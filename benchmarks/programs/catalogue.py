@@ -42,7 +42,7 @@ class Program:
         return Row(self.name, self.script, figures, {"size": self.quick_size if quick else self.size}, (*self.flags,))
 
 
-_ATARI = {"script": "atari.py", "make_input": inputs.number, "size": 300, "quick_size": 20}
+_ATARI = {"script": "atari.py", "make_input": inputs.number, "size": 250, "quick_size": 20}
 
 PROGRAMS = (
     Program(
@@ -57,7 +57,7 @@ PROGRAMS = (
         phases=EPOCHS,
     ),
     Program("text", "Hugging Face text embedding", "text.py", inputs.sentences, 192, 40, ("transformers",)),
-    Program("audio", "`Pool` making spectrograms", "audio.py", inputs.recording, 600, 40),
+    Program("audio", "`Pool` making spectrograms", "audio.py", inputs.recording, 480, 40),
     Program("atari", "gymnasium, Pong", **_ATARI, packages=("gymnasium", "ale-py")),
     Program(
         "atari-pipes",
@@ -71,7 +71,7 @@ PROGRAMS = (
         "FastAPI service",
         "service.py",
         inputs.number,
-        size=2400,
+        size=2000,
         quick_size=80,
         packages=("fastapi", "uvicorn"),
         flags={TORCH.name: ("--stock", "tensors"), ARRAYS.name: ("--stock", "arrays"), OURS.name: ()},
