@@ -98,7 +98,7 @@ def take_all_the_time(queue):
         queue.get()
 
 
-@pytest.mark.timeout(90 + KILLS)
+@pytest.mark.watchdog(90 + KILLS)
 def test_storm_of_killed_senders_never_leaves_the_descriptor_silent(fork, make_queue):
     """A second process takes each item, so that nearly every put has to ring. Either may be killed first."""
     queue = make_queue()

@@ -140,9 +140,12 @@ def test_large_item_arrives_whole_and_the_loop_runs_meanwhile(kind):
         assert np.array_equal(item, expected) if hasattr(item, "shape") else item == expected
 
 
-def test_tensor_is_the_same_memory_after_a_large_put():
-    queue, tensor = mp.Queue(), torch.zeros(MIB)
-    run(queue.put_async(tensor))
+@pytest.mark.parametrize("part", [lambda tensor: tensor, torch.Tensor.untyped_storage], ids=["tensor", "storage"])
+def test_tensor_is_the_same_memory_after_a_large_put(part):
+    queue, tensor = mp.Queue(), torch.zeros(4 * MIB, dtype=torch.uint8)
+    assert not loops._is_quick(part(tensor), queue._channel.lease.pool)
+    run(queue.put_async(part(tensor)))
+    assert loops._is_quick(part(tensor), queue._channel.lease.pool)
     queue.get().fill_(3)
     assert values_in(tensor) == [3]
 

@@ -208,14 +208,14 @@ async def get(channel: native.Channel) -> Any:
 
 
 def _bytes_to_copy(obj: Any, pool: int) -> int | None:
-    """For a buffer, an array or a tensor. None for anything else."""
+    """For a buffer, an array, a tensor or a storage. None for anything else."""
     if isinstance(obj, _BUFFERS):
         return len(obj)
-    if hasattr(cls := type(obj), "untyped_storage"):
+    if (is_tensor := hasattr(cls := type(obj), "untyped_storage")) or cls.__name__ == "UntypedStorage":
         try:
-            if not obj.is_cpu:
+            if not (obj.is_cpu if is_tensor else obj.device.type == "cpu"):
                 return 0
-            storage = obj.untyped_storage()
+            storage = obj.untyped_storage() if is_tensor else obj
             return 0 if (lease := native.lease_of(storage)) and lease.pool == pool else int(storage.nbytes())
         except (RuntimeError, NotImplementedError):  # it has several storages, as a sparse tensor does
             return _INLINE_BYTES + 1
