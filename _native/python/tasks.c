@@ -74,7 +74,7 @@ static PyObject *seize(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long least_age_ns;
     zl_port_t *port = PyArg_ParseTuple(args, "OiK", &channel, &pid, &least_age_ns) ? zl_port_of(channel) : NULL;
     if (!port) return NULL;
-    zl_seized_t seized;
+    zl_seized_t seized = {0};
     zl_status_t status = zl_queue_seize(port, pid, least_age_ns, &seized);
     if (status && status != ZL_AGAIN) return zl_raise(status, port->pool);
     PyObject *task = status ? Py_NewRef(Py_None) : with_number(port->pool, seized.message);
