@@ -169,9 +169,9 @@ moving: dict[torch.UntypedStorage, int]
 
 def bind(**hooks: object) -> None: ...
 def bind_tensors(
-    dlpack_exchange_api: object, dtypes: tuple[tuple[torch.dtype, int, int], ...], own_references: int, /
+    dlpack_exchange_api: object, dtypes: tuple[tuple[torch.dtype, int, int, int], ...], own_references: int, /
 ) -> None:
-    """Each dtype of a plain tensor comes with its DLPack type code and its item size."""
+    """Each dtype of a plain tensor comes with its DLPack type code, its item size and torch's own number for it."""
 
 def try_dlpack(dlpack_exchange_api: object, /) -> tuple[torch.Tensor, int]:
     """Checks the table's version, and uses it to make and inspect a tensor. Returns that and its address."""
@@ -236,6 +236,7 @@ def forget_storage(storage: torch.UntypedStorage, /) -> None:
 def trim_heap() -> None:
     """Forgets the storages whose blocks this process has let go, and has malloc give its free pages back."""
 
+def bind_fields(object_offset: int, shape_offset: int, keys: int, inference_keys: int, deleter: int, /) -> None: ...
 def bind_resizing(flag_offset: int, allocator_offset: int, allocator: int, /) -> None: ...
 def bind_gpu_allocator(allocator: int, /) -> None:
     """Makes the GPU storages over blocks resizable from now on. Call `bind_resizing` first."""

@@ -27,6 +27,7 @@ typedef struct channel {
     uint64_t returned;   /* the generation of that message's block */
     uint32_t unreturned; /* a leased message that could not be put back, which the next get() here delivers */
     pid_t unreturned_in; /* a forked child must not deliver it too */
+    zl_view_t last_view; /* for a zl_blank_t */
 } channel_t;
 
 typedef enum outcome { RAISED, TIMED_OUT, SUCCEEDED, END_OF_FILE } outcome_t;
@@ -327,10 +328,10 @@ static zl_status_t try_get(channel_t *channel, void *mail) {
     return status ? status : zl_queue_get(&channel->port, mail);
 }
 
-static PyObject *open_message(zl_pool_t *pool, uint32_t message) {
+static PyObject *open_message(zl_pool_t *pool, uint32_t message, zl_blank_t *blank) {
     const char *bytes = zl_address(pool, message);
     uint64_t size_bytes = zl_size_bytes(pool, message);
-    if (!size_bytes || (unsigned char)bytes[0] != PICKLE_PROTO) return zl_rebuild(bytes, size_bytes);
+    if (!size_bytes || (unsigned char)bytes[0] != PICKLE_PROTO) return zl_rebuild(bytes, size_bytes, blank);
     zl_retain(pool, message);
     PyObject *pickle = (PyObject *)zl_lease_adopt(pool, message);
     PyObject *item = pickle ? ZL_CALL(zl_hooks.loads, pickle) : NULL;
@@ -396,6 +397,12 @@ static bool take(channel_t *channel, PyObject *timeout, bool selects, zl_mail_t 
     return outcome == SUCCEEDED;
 }
 
+static bool will_wait(channel_t *channel, PyObject *timeout) {
+    bool is_number = PyFloat_CheckExact(timeout) || PyLong_CheckExact(timeout);
+    return (timeout == Py_None || (is_number && PyObject_IsTrue(timeout))) &&
+           !zl_queue_looks_ready(&channel->port, ZL_READABLE);
+}
+
 /* A message that cannot be unpickled is used up, as in the standard queue. But it goes back to the front of the queue
  * if a signal handler raises before we return, since the caller would never see the item. */
 static PyObject *get_one(channel_t *channel, PyObject *timeout, bool selects, uint64_t most_opened_bytes) {
@@ -403,12 +410,15 @@ static PyObject *get_one(channel_t *channel, PyObject *timeout, bool selects, ui
     uint32_t blocks[ZL_MAIL_BLOCKS];
     zl_mail_t mail;
     start_mail(&mail, blocks);
+    zl_blank_t blank __attribute__((cleanup(zl_drop_blank))) = {.last = &channel->last_view};
+    if (will_wait(channel, timeout) && zl_expect_tensor(&blank)) return NULL;
     if (!take(channel, timeout, selects, &mail)) return NULL;
+    channel->last_view.item_bytes = 0;
     PyObject *item;
     if (zl_size_bytes(pool, mail.message) > most_opened_bytes)
         item = (zl_retain(pool, mail.message), (PyObject *)zl_lease_adopt(pool, mail.message));
     else
-        ZL_TRACED("rebuild", item = open_message(pool, mail.message));
+        ZL_TRACED("rebuild", item = open_message(pool, mail.message, &blank));
     if (may_put_back(channel, mail.message) && (item ? handler_raises_now() : was_interrupted())) {
         put_back(channel, mail.message);
         Py_CLEAR(item);
@@ -426,7 +436,8 @@ static bool add_to_batch(channel_t *channel, PyObject *timeout, bool selects, Py
     if (!take(channel, timeout, selects, &mail)) return false;
     zl_retain(pool, mail.message);
     PyObject *message = (PyObject *)zl_lease_adopt(pool, mail.message), *item = NULL;
-    if (message && !PyList_Append(messages, message)) ZL_TRACED("rebuild", item = open_message(pool, mail.message));
+    if (message && !PyList_Append(messages, message))
+        ZL_TRACED("rebuild", item = open_message(pool, mail.message, NULL));
     bool added = item && !PyList_Append(items, item);
     Py_XDECREF(item);
     Py_XDECREF(message);
@@ -508,7 +519,7 @@ static PyObject *claim(channel_t *channel, PyObject *timeout) {
     }
     zl_pool_t *pool = channel->port.pool;
     PyObject *item, *result = NULL;
-    ZL_TRACED("rebuild", item = open_message(pool, mail.message));
+    ZL_TRACED("rebuild", item = open_message(pool, mail.message, NULL));
     if (item) {
         zl_retain(pool, mail.message);
         result = Py_BuildValue("NN", zl_lease_adopt(pool, mail.message), item);

@@ -124,6 +124,22 @@ PyObject *zl_ask(zl_question_t *question, PyObject *object);
 PyObject *zl_call_one(PyObject *function, PyObject *argument);
 PyObject *zl_call_on_address(PyObject *function, uintptr_t address);
 
+/* fields.c. These take exactly a torch.Tensor, and raise nothing. They give NULL, false or -1 unless the probe has
+ * found the fields and the tensor is an ordinary one on the host. */
+typedef struct zl_storage_fields { /* the start of a c10::StorageImpl */
+    void *methods;
+    uint32_t users, weak_users;
+    char *data;
+    void *deleter, *context;
+    uint64_t device, size_bytes;
+} zl_storage_fields_t;
+int zl_install_fields(PyObject *module);
+bool zl_knows_fields(void);
+zl_storage_fields_t *zl_storage_fields(PyObject *tensor);
+int zl_read_fields(PyObject *tensor,
+                   zl_view_t *view);     /* fills in all but the dtype, and gives torch's number for that */
+bool zl_is_last_owner(PyObject *tensor); /* its Python object alone has its memory, which is from torch's allocator */
+
 /* capsules.c */
 int zl_install_capsules(PyObject *module);
 
@@ -176,6 +192,10 @@ int zl_lease_of(PyObject *storage, zl_lease_t **lease); /* *lease is NULL for a 
 PyObject *zl_known_storage(const zl_lease_t *lease);    /* the storage that this process has over the block, or None */
 /* Makes `storage` the block's storage in this process, unless it has one already. Returns whichever it has then. */
 PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage);
+/* The same two for a host storage that needs no Python object. The first misses one that was born in the pool and never
+ * sent. The second takes one that nobody else has seen, and gives 0 if the block has another already. */
+int zl_lease_of_fields(const zl_storage_fields_t *storage, zl_lease_t **lease);
+int zl_introduce_fields(zl_lease_t *lease, zl_storage_fields_t *storage);
 
 /* device.c */
 extern int zl_dlpack_gpu;
@@ -186,6 +206,7 @@ bool zl_defer_release(zl_pool_t *pool, uint32_t block, PyObject *storage, int or
 /* resizing.c */
 int zl_install_resizing(PyObject *module);
 int zl_make_resizable(PyObject *storage, bool on_gpu); /* does nothing if the probe has not found out how */
+void zl_make_fields_resizable(zl_storage_fields_t *storage);
 
 /* storage.c */
 extern const dl_exchange_t *zl_exchange;
@@ -193,9 +214,20 @@ int zl_install_storages(PyObject *module);
 /* `old_buffers` is a list to keep the storage's old memory, or NULL. A storage that is pooled already stays. */
 zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool);
 zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool);
+zl_lease_t *zl_copy_of_memory(const void *memory, uint64_t size_bytes, zl_pool_t *pool);
+bool zl_is_exported(const zl_storage_fields_t *storage); /* it has memory as DLPack gave it */
 PyObject *zl_storage_over(zl_lease_t *lease);
+/* A blank is a tensor with no memory yet. A reader that has to wait makes one like its last, so that it need not make
+ * the next when that has come. Nothing else can find a blank, not even the garbage collector. */
+typedef struct zl_blank {
+    zl_view_t *last; /* gets the view of each tensor that a blank could have served; `item_bytes` is 0 for none */
+    PyObject *tensor;
+    struct export *exported;
+} zl_blank_t;
+int zl_make_blank(zl_blank_t *blank, unsigned dlpack_code);
+void zl_drop_blank(zl_blank_t *blank);
 /* Gives a block its storage by making a tensor with this view of it. None if the block has a storage here already. */
-PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code);
+PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, zl_blank_t *blank);
 
 /* tensor.c */
 int zl_install_tensors(PyObject *module);
@@ -205,7 +237,8 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /*
 /* `pool` is where the tensor should be, or NULL if any will do. It may have to stay in another. */
 int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool, zl_lease_t **lease);
 PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view);
-PyObject *zl_rebuild(const char *bytes, size_t size_bytes);
+int zl_expect_tensor(zl_blank_t *blank); /* makes the blank, if the last message was a tensor */
+PyObject *zl_rebuild(const char *bytes, size_t size_bytes, zl_blank_t *blank); /* `blank` may be NULL */
 
 /* stack.c */
 int zl_install_stacking(PyObject *module);

@@ -104,6 +104,14 @@ static int known_lease(PyObject *storage, uintptr_t implementation, zl_lease_t *
     return address == -1 ? -1 : 0;
 }
 
+int zl_lease_of_fields(const zl_storage_fields_t *storage, zl_lease_t **lease) {
+    const entry_t *entry = *link_to((uintptr_t)storage);
+    *lease = NULL;
+    if (entry && lease_in(entry, lease)) return -1;
+    if (*lease && (*lease)->address != storage->data) Py_CLEAR(*lease);
+    return 0;
+}
+
 int zl_lease_of(PyObject *storage, zl_lease_t **lease) {
     *lease = NULL;
     int64_t implementation = zl_take_integer(ZL_ASK(storage, _cdata));
@@ -172,6 +180,17 @@ PyObject *zl_introduce(zl_lease_t *lease, PyObject *storage) {
     Py_XDECREF(python_weak);
     if (standing && free_weak((uintptr_t)weak)) Py_CLEAR(standing);
     return standing;
+}
+
+int zl_introduce_fields(zl_lease_t *lease, zl_storage_fields_t *storage) {
+    PyObject *standing = zl_known_storage(lease);
+    if (!standing) return -1;
+    Py_DECREF(standing);
+    if (standing != Py_None) return 0;
+    uintptr_t stale[2];
+    if (remember(lease, (uintptr_t)storage, NULL, stale)) return -1;
+    storage->weak_users++;
+    return free_weak(stale[0]) || free_weak(stale[1]) ? -1 : 1;
 }
 
 static PyObject *lease_of(PyObject *Py_UNUSED(module), PyObject *storage) {

@@ -42,7 +42,8 @@ static int install(PyObject *module) {
            zl_install_tensors(module) || zl_install_channels(module) || zl_install_stacking(module) ||
            zl_install_devices(module) || zl_install_semlocks(module) || zl_install_waits(module) ||
            zl_install_capsules(module) || zl_install_births(module) || zl_install_torch_allocator(module) ||
-           zl_install_numpy_allocator(module) || zl_install_pipes(module) || zl_install_tasks(module);
+           zl_install_numpy_allocator(module) || zl_install_pipes(module) || zl_install_tasks(module) ||
+           zl_install_fields(module);
 }
 
 /* Called through cffi, so without the GIL. */

@@ -9,14 +9,19 @@
 static Py_ssize_t flag_offset, allocator_offset;
 static unsigned long long host_allocator, gpu_allocator; /* 0 while not known */
 
+static void give_allocator(char *fields, unsigned long long allocator) {
+    memcpy(fields + allocator_offset, &allocator, sizeof allocator);
+    fields[flag_offset] = true;
+}
+
+void zl_make_fields_resizable(zl_storage_fields_t *storage) { give_allocator((char *)storage, host_allocator); }
+
 int zl_make_resizable(PyObject *storage, bool on_gpu) {
     unsigned long long allocator = on_gpu ? gpu_allocator : host_allocator;
     if (!allocator) return 0;
     int64_t address = zl_take_integer(ZL_ASK(storage, _cdata));
     if (address == -1) return -1;
-    char *fields = (char *)(uintptr_t)address;
-    memcpy(fields + allocator_offset, &allocator, sizeof allocator);
-    fields[flag_offset] = true;
+    give_allocator((char *)(uintptr_t)address, allocator);
     return 0;
 }
 

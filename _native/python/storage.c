@@ -3,13 +3,14 @@
 #include "python/glue.h"
 
 const dl_exchange_t *zl_exchange;
-static _Thread_local PyObject
-    *spared;             /* if set, a list that gets the old memory of each storage that this thread moves */
-static PyObject *moving; /* storage -> the thread that is copying it */
+/* If set, a list that gets the old memory of each storage that this thread moves. */
+static _Thread_local PyObject *spared;
+static PyObject *moving;     /* storage -> the thread that is copying it */
+static void *dlpack_deleter; /* torch's, which calls ours */
 
 typedef struct export {
     dl_managed_t managed;
-    zl_pool_t *pool;
+    zl_pool_t *pool; /* NULL while it has no block */
     uint32_t block, slab;
     PyObject *storage; /* on a GPU: a weak reference to the storage that has the block's Lease as an attribute */
     int64_t sizes[];   /* the shape, then the strides */
@@ -18,41 +19,83 @@ typedef struct export {
 /* The DLPack deleter. It runs on any thread, with or without the GIL, and perhaps after the interpreter has gone. */
 static void end_export(dl_managed_t *managed) {
     export_t *exported = (export_t *)managed;
-    if (!exported->slab ||
-        !zl_defer_release(exported->pool, exported->block, exported->storage, managed->tensor.device_id)) {
+    if (exported->pool && (!exported->slab || !zl_defer_release(exported->pool, exported->block, exported->storage,
+                                                                managed->tensor.device_id))) {
         zl_release(exported->pool, exported->block);
         zl_unuse_pool(exported->pool);
     }
     free(exported);
 }
 
-/* `*made` is valid for as long as the tensor's storage has the block. */
-static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
-    if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
+/* A tensor over the lease's memory, or with no lease a blank. It does not have the block until give_block(). `*made` is
+ * valid for as long as the tensor's storage has that memory. */
+static PyObject *new_export(const zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
+    static max_align_t nowhere;
     size_t list_bytes = view->ndim * sizeof(int64_t);
     export_t *exported = *made = malloc(sizeof *exported + 2 * list_bytes);
     if (!exported) return PyErr_NoMemory();
-    exported->pool = lease->pool;
-    exported->block = lease->block;
-    exported->slab = lease->slab;
+    bool on_gpu = lease && lease->streams;
+    exported->pool = NULL;
     exported->storage = NULL;
     exported->managed = (dl_managed_t){
         .major = DL_MAJOR_VERSION,
         .deleter = end_export,
-        .tensor = {.data = lease->address,
-                   .device_type = lease->streams ? zl_dlpack_gpu : DL_CPU,
-                   .device_id = lease->streams ? lease->ordinal : 0,
+        .tensor = {.data = lease ? (void *)lease->address : &nowhere,
+                   .device_type = on_gpu ? zl_dlpack_gpu : DL_CPU,
+                   .device_id = on_gpu ? lease->ordinal : 0,
                    .ndim = (int32_t)view->ndim,
                    .dtype = {(uint8_t)dlpack_code, (uint8_t)(8 * view->item_bytes), 1},
                    .shape = memcpy(exported->sizes, view->shape, list_bytes),
                    .strides = memcpy(exported->sizes + view->ndim, view->strides, list_bytes)},
     };
-    zl_retain(lease->pool, lease->block);
-    zl_use_pool(lease->pool);
     void *tensor;
-    /* After a failure torch may or may not have called the deleter. So we do not: a leak is safer than a double
-     * release. */
+    /* After a failure torch may or may not have called the deleter. So we do not: a small leak is safer. */
     return zl_exchange->import_managed(&exported->managed, &tensor) ? NULL : tensor;
+}
+
+static void give_block(export_t *exported, const zl_lease_t *lease) {
+    zl_retain(exported->pool = lease->pool, exported->block = lease->block);
+    zl_use_pool(lease->pool);
+    exported->slab = lease->slab;
+}
+
+static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
+    if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
+    PyObject *tensor = new_export(lease, view, dlpack_code, made);
+    if (tensor) give_block(*made, lease);
+    return tensor;
+}
+
+int zl_make_blank(zl_blank_t *blank, unsigned dlpack_code) {
+    if (!(blank->tensor = new_export(NULL, blank->last, dlpack_code, &blank->exported))) return -1;
+    PyObject_GC_UnTrack(blank->tensor);
+    return 0;
+}
+
+static PyObject *take_blank(zl_blank_t *blank) {
+    PyObject *tensor = blank->tensor;
+    blank->tensor = NULL;
+    PyObject_GC_Track(tensor);
+    return tensor;
+}
+
+void zl_drop_blank(zl_blank_t *blank) {
+    if (blank->tensor) Py_DECREF(take_blank(blank));
+}
+
+/* NULL, with no exception, unless the blank has this view. */
+static PyObject *fill_blank(zl_blank_t *blank, zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+    zl_storage_fields_t *storage = blank->tensor && !lease->slab ? zl_storage_fields(blank->tensor) : NULL;
+    if (!storage) return NULL;
+    const dl_tensor_t *made = &blank->exported->managed.tensor;
+    size_t list_bytes = view->ndim * sizeof(int64_t);
+    if (made->dtype.code != dlpack_code || made->dtype.bits != 8 * view->item_bytes ||
+        made->ndim != (int32_t)view->ndim || memcmp(made->shape, view->shape, list_bytes) ||
+        memcmp(made->strides, view->strides, list_bytes))
+        return NULL;
+    give_block(blank->exported, lease);
+    storage->data = lease->address;
+    return take_blank(blank);
 }
 
 /* `heir` is the storage that will take the block from this one, or NULL. */
@@ -83,21 +126,36 @@ PyObject *zl_storage_over(zl_lease_t *lease) {
     return standing;
 }
 
-PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
+/* 1, or 0 if another thread has given the block a storage meanwhile. */
+static int introduce_first(zl_lease_t *lease, PyObject *tensor) {
+    zl_storage_fields_t *fields = zl_storage_fields(tensor);
+    if (fields) {
+        dlpack_deleter = fields->deleter;
+        zl_make_fields_resizable(fields);
+        return zl_introduce_fields(lease, fields);
+    }
+    PyObject *storage = ZL_ASK(tensor, untyped_storage), *standing = storage ? introduce_new(lease, storage) : NULL;
+    Py_XDECREF(standing);
+    Py_XDECREF(storage);
+    return standing ? standing == storage : -1;
+}
+
+PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, zl_blank_t *blank) {
     PyObject *known = zl_known_storage(lease);
     if (!known) return NULL;
     Py_DECREF(known);
     if (known != Py_None) Py_RETURN_NONE;
     export_t *exported;
-    PyObject *tensor = export_block(lease, view, dlpack_code, &exported),
-             *storage = tensor ? ZL_ASK(tensor, untyped_storage) : NULL;
-    PyObject *standing = storage ? introduce_new(lease, storage) : NULL;
-    PyObject *result = !standing ? NULL : Py_NewRef(standing == storage ? tensor : Py_None);
-    Py_XDECREF(standing);
-    Py_XDECREF(storage);
-    Py_XDECREF(tensor);
-    return result;
+    PyObject *tensor = blank ? fill_blank(blank, lease, view, dlpack_code) : NULL;
+    if (!tensor && !(tensor = export_block(lease, view, dlpack_code, &exported))) return NULL;
+    if (blank) *blank->last = *view;
+    int is_first = introduce_first(lease, tensor);
+    if (is_first > 0) return tensor;
+    Py_DECREF(tensor);
+    return is_first ? NULL : Py_NewRef(Py_None);
 }
+
+bool zl_is_exported(const zl_storage_fields_t *storage) { return storage->deleter == dlpack_deleter; }
 
 /* Waits until no other thread is moving this storage. Two that moved it together would each free the buffer that the
  * other is reading. */
@@ -165,6 +223,17 @@ zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool) {
     return lease;
 }
 
+static zl_lease_t *fill(zl_lease_t *lease, const void *memory) {
+    ZL_TRACED("copy", zl_copy_without_gil(lease->address, memory, lease->size_bytes));
+    zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
+    return lease;
+}
+
+zl_lease_t *zl_copy_of_memory(const void *memory, uint64_t size_bytes, zl_pool_t *pool) {
+    zl_lease_t *lease = zl_lease_allocate(pool, size_bytes, ZL_DATA);
+    return lease ? fill(lease, memory) : NULL;
+}
+
 zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool) {
     int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
     zl_lease_t *lease = size_bytes < 0 ? NULL : zl_lease_allocate(pool, (uint64_t)size_bytes, ZL_DATA);
@@ -174,9 +243,7 @@ zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool) {
         Py_XDECREF((PyObject *)lease);
         return NULL;
     }
-    ZL_TRACED("copy", zl_copy_without_gil(lease->address, (void *)(uintptr_t)from, lease->size_bytes));
-    zl_count_with_gil(lease->pool, ZL_BYTES_COPIED, lease->size_bytes);
-    return lease;
+    return fill(lease, (void *)(uintptr_t)from);
 }
 
 static PyObject *storage_over(PyObject *Py_UNUSED(module), PyObject *lease) {

@@ -7,6 +7,7 @@ enum { MAX_DTYPES = 16 };
 static struct dtype {
     PyObject *object; /* torch keeps its dtypes for good */
     unsigned char dlpack_code, item_bytes;
+    int field; /* as zl_read_fields() gives it */
 } dtypes[MAX_DTYPES];
 static uint16_t dtype_count;
 static Py_ssize_t own_references; /* how many torch itself has to the Python object of a tensor's storage */
@@ -47,8 +48,8 @@ static PyObject *bind_tensors(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     for (dtype_count = 0; dtype_count < zl_min(MAX_DTYPES, (uint64_t)PyTuple_Size(rows)); dtype_count++) {
         struct dtype *row = &dtypes[dtype_count];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, dtype_count), "Obb", &row->object, &row->dlpack_code,
-                              &row->item_bytes))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, dtype_count), "Obbi", &row->object, &row->dlpack_code,
+                              &row->item_bytes, &row->field))
             return NULL;
     }
     Py_RETURN_NONE;
@@ -62,16 +63,27 @@ static bool find_dtype(PyObject *dtype, zl_view_t *view) {
     return false;
 }
 
+/* False if torch must be asked. */
+static bool glance_at(PyObject *tensor, zl_view_t *view) {
+    int dtype = zl_read_fields(tensor, view);
+    for (view->dtype = 0; dtype >= 0 && view->dtype < dtype_count; view->dtype++) {
+        view->item_bytes = dtypes[view->dtype].item_bytes;
+        if (dtypes[view->dtype].field == dtype) return zl_view_end_bytes(view) != UINT64_MAX;
+    }
+    return false;
+}
+
 int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item) {
     zl_pool_t *home = zl_home();
     if (!home) return -1;
     /* Only Python sends checksums. While that setting changes, either value will do. */
     if ((PyObject *)Py_TYPE(tensor) != zl_hooks.tensor_type || ZL_PEEK(home->header->settings.verify)) return 0;
-    int result;
+    int result = zl_take_truth(PyObject_GenericGetDict(tensor, NULL));
+    if (result) return result < 0 ? -1 : 0;
+    /* A caller that reads the memory itself has torch make it ready, as a lazy clone needs. */
+    if (!first_item && glance_at(tensor, view)) return 1;
     /* No complex dtype is listed, so there is no conjugate bit to ask about. */
-    if ((result = zl_take_truth(ZL_ASK(tensor, requires_grad))) ||
-        (result = zl_take_truth(PyObject_GenericGetDict(tensor, NULL))) ||
-        (result = zl_take_truth(ZL_ASK(tensor, is_neg))))
+    if ((result = zl_take_truth(ZL_ASK(tensor, requires_grad))) || (result = zl_take_truth(ZL_ASK(tensor, is_neg))))
         return result < 0 ? -1 : 0;
     PyObject *dtype = ZL_ASK(tensor, dtype);
     if (!dtype) return -1;
@@ -121,9 +133,23 @@ static way_t way_in(PyObject *tensor, PyObject *storage, bool temporary) {
     return ASK_PYTHON;
 }
 
+static PyObject *count_as_not_copied(zl_lease_t *lease, const zl_view_t *view) {
+    zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
+                      zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
+    return (PyObject *)lease;
+}
+
 /* A Lease, or None for a storage that must stay where it is. */
 static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool) {
     zl_lease_t *lease = NULL;
+    /* The two commonest cases need no Python object for the storage. */
+    const zl_storage_fields_t *fields = zl_storage_fields(tensor);
+    if (temporary && zl_is_last_owner(tensor))
+        return (PyObject *)zl_copy_of_memory(fields->data, fields->size_bytes, pool ? pool : zl_home());
+    if (fields && zl_is_exported(fields) && zl_lease_of_fields(fields, &lease)) return NULL;
+    if (lease && (!pool || lease->pool == pool)) return count_as_not_copied(lease, view);
+    Py_CLEAR(lease);
+
     PyObject *storage = ZL_ASK(tensor, untyped_storage);
     /* FAILED also stands for a storage that is pooled already: either way, there is nothing more to do. */
     way_t way = !storage || zl_lease_of(storage, &lease) || lease ? FAILED : way_in(tensor, storage, temporary);
@@ -131,9 +157,7 @@ static PyObject *pool_storage(PyObject *tensor, const zl_view_t *view, bool temp
         Py_CLEAR(lease);
         way = ASK_PYTHON;
     }
-    if (lease)
-        zl_count_with_gil(lease->pool, ZL_BYTES_NOT_COPIED,
-                          zl_view_end_bytes(view) - (uint64_t)view->offset * view->item_bytes);
+    if (lease) count_as_not_copied(lease, view);
     if (way == COPY) lease = zl_copy_of(storage, pool ? pool : zl_home());
     if (way == MOVE) lease = zl_move(storage, NULL, pool ? pool : zl_home());
     Py_XDECREF(storage);
@@ -161,10 +185,10 @@ static PyObject *tuple_of(const int64_t *values, uint32_t count) {
     return tuple;
 }
 
-PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view) {
+static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view, zl_blank_t *blank) {
     /* DLPack makes a storage that ends where the tensor does, so it serves only a tensor that spans its block. */
     if (view->offset == 0 && zl_view_end_bytes(view) == lease->size_bytes) {
-        PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code);
+        PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code, blank);
         if (tensor != Py_None) return tensor;
         Py_DECREF(tensor);
     }
@@ -174,7 +198,14 @@ PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view) {
                                  tuple_of(view->shape, view->ndim), tuple_of(view->strides, view->ndim));
 }
 
-PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
+PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view) { return tensor_over(lease, view, NULL); }
+
+int zl_expect_tensor(zl_blank_t *blank) {
+    if (!blank->last->item_bytes || !zl_knows_fields()) return 0;
+    return zl_make_blank(blank, dtypes[blank->last->dtype].dlpack_code);
+}
+
+PyObject *zl_rebuild(const char *bytes, size_t size_bytes, zl_blank_t *blank) {
     zl_lease_t *lease = zl_lease_claim(bytes, size_bytes, ZL_DATA);
     if (!lease) return NULL;
     __builtin_prefetch(lease->address); /* for the caller, who will read it next */
@@ -182,7 +213,7 @@ PyObject *zl_rebuild(const char *bytes, size_t size_bytes) {
     bool sound = !zl_view_read(bytes + sizeof(zl_handle_t), size_bytes - sizeof(zl_handle_t), &view) &&
                  view.dtype < dtype_count && view.item_bytes == dtypes[view.dtype].item_bytes &&
                  zl_view_end_bytes(&view) <= lease->size_bytes;
-    PyObject *tensor = sound ? zl_tensor_over(lease, &view) : zl_raise(ZL_DAMAGED, lease->pool);
+    PyObject *tensor = sound ? tensor_over(lease, &view, blank) : zl_raise(ZL_DAMAGED, lease->pool);
     Py_DECREF(lease);
     return tensor;
 }
@@ -206,7 +237,7 @@ static PyObject *rebuild(PyObject *Py_UNUSED(module), PyObject *handle) {
     Py_ssize_t size_bytes;
     PyObject *tensor = NULL;
     if (!PyBytes_AsStringAndSize(handle, &bytes, &size_bytes))
-        ZL_TRACED("rebuild", tensor = zl_rebuild(bytes, (size_t)size_bytes));
+        ZL_TRACED("rebuild", tensor = zl_rebuild(bytes, (size_t)size_bytes, NULL));
     return tensor;
 }
 

@@ -70,6 +70,7 @@ CHANGES = [
     ("pointer swap", "torch.UntypedStorage._swap_data_ptr_ = lambda a, b: None", "exchange", ALL),
     ("resize fields", "torch.UntypedStorage.resizable = lambda self: False", "a flag and an allocator", ALL),
     ("resize fields", MOVED_FIELDS, "its size and its allocator", ALL),
+    ("tensor fields", "torch._C._dispatch_keys = lambda _: torch._C._dispatch_keyset_full()", "dispatch keys", ALL),
     ("lazy clone", "torch._lazy_clone = torch.zeros_like", "keeps its memory", ALL),
     ("field swap", MOVED_POINTER, "precede its size", ALL),
     ("host allocator", LONGER_ALLOCATOR, "6 methods", ALL),

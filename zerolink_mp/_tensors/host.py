@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from .._base.calls import Reduced
 from .._base.extension import lib, native
 from .._codec import Owner, kinds
-from .._compat import allocator, storages
+from .._compat import allocator, fields, storages
 from .._memory import births, collect, growth, home, slabs, statistics
 from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, files, layouts, placement
@@ -60,14 +60,20 @@ class Host(HostMemory):
     def __init__(self) -> None:
         """Hands the C code what it needs of torch, and takes some of its functions as methods."""
         torch.UntypedStorage._zerolink_lease = None  # type: ignore[attr-defined]
-        rows = tuple((dtype, code, dtype.itemsize) for code, dtypes in _PLAIN_DTYPES.items() for dtype in dtypes)
+        rows = tuple(
+            (dtype, code, dtype.itemsize, fields.dtype_field(dtype))
+            for code, dtypes in _PLAIN_DTYPES.items()
+            for dtype in dtypes
+        )
         native.bind_tensors(storages.any_dlpack(), rows, storages.own_references())
         native.bind(**storages.storage_identity() or {}, swap=storages.any_swap(), use_count=storages.use_counts())
         native.bind(tensor_type=torch.Tensor, view=layouts.view, pool_unusual=placement.pool_tensor)
         native.bind(reducers=kinds.forking_table, tensor_reducer=kinds.entries[torch.Tensor])
         native.bind(allocate_pinned=_allocate_pinned, pin=_pin)
-        if (fields := storages.resize_fields()) is not None:
-            native.bind_resizing(*fields)
+        if (resizing := storages.resize_fields()) is not None:
+            native.bind_resizing(*resizing)
+        if (places := fields.tensor_fields()) is not None:
+            native.bind_fields(*places)
         vars(self).update(
             storage_over=native.storage_over,
             lease_of=native.lease_of,
