@@ -178,6 +178,7 @@ static outcome_t keep_trying(channel_t *channel, zl_event_t event, PyObject *tim
             deadline_ns = seconds > 1e9 ? UINT64_MAX : now_ns + (seconds > 0 ? (uint64_t)(seconds * 1e9) : 0);
         if (now_ns >= deadline_ns) return TIMED_OUT;
         if (PyErr_CheckSignals()) return RAISED;
+        zl_close_stale_pools(false); /* or an idle server would keep the memory of its last clients */
         if (!waiting) waiting = ZL_TRACE_BEGIN("wait");
         if (zl_hooks.tracer && Py_MakePendingCalls()) return RAISED; /* an error that the tracer has put off */
         /* A put wakes only one of those who sleep on the queue itself, so that must be one who takes the message. */
@@ -654,6 +655,25 @@ static void drop_ringer(channel_t *channel) {
     channel->port.ringer = -1;
 }
 
+/* It keeps the GIL, so no other thread can begin to use the old queue, or fork, between the check and the change. */
+static PyObject *move_to(channel_t *channel, PyObject *args) {
+    zl_lease_t *lease, *old = channel->lease;
+    Py_ssize_t idle_references;
+    if (!PyArg_ParseTuple(args, "O!n", zl_lease_type, &lease, &idle_references)) return NULL;
+    if (Py_REFCNT((PyObject *)channel) > idle_references || channel->is_watched || has_unreturned(channel) ||
+        Py_REFCNT((PyObject *)old) > 1 || old->pool->leases[old->block] > 1 ||
+        ZL_PEEK(old->pool->blocks[old->block].references) > 1 || zl_queue_length(&channel->port))
+        Py_RETURN_FALSE;
+    drop_ringer(channel);
+    if (channel->port.bell >= 0) close(channel->port.bell);
+    if (channel->unreturned) zl_release(old->pool, channel->unreturned); /* the parent's, from before a fork */
+    channel->unreturned = 0;
+    channel->port = (zl_port_t){.pool = lease->pool, .queue = lease->block, .bell = -1, .ringer = -1};
+    channel->lease = (zl_lease_t *)Py_NewRef((PyObject *)lease);
+    Py_DECREF(old);
+    Py_RETURN_TRUE;
+}
+
 static PyObject *close_writer(channel_t *channel, PyObject *Py_UNUSED(none)) {
     drop_ringer(channel);
     Py_RETURN_NONE;
@@ -761,6 +781,7 @@ int zl_install_channels(PyObject *module) {
         {"watch", (PyCFunction)watch, METH_O, NULL},
         {"lasting_bell", (PyCFunction)lasting_bell, METH_NOARGS, NULL},
         {"note_sent", (PyCFunction)note_sent, METH_NOARGS, NULL},
+        {"move_to", (PyCFunction)move_to, METH_VARARGS, NULL},
         {"subscribe", ZL_FAST(subscribe)},
         {"unsubscribe", (PyCFunction)unsubscribe, METH_NOARGS, NULL},
         {"close_writer", (PyCFunction)close_writer, METH_NOARGS, NULL},

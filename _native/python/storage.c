@@ -210,6 +210,7 @@ static int copy_and_swap(PyObject *storage, zl_lease_t *lease, PyObject *donor, 
 zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool) {
     zl_lease_t *lease;
     PyObject *donor = NULL;
+    if (pool && !zl_takes_storages(pool) && !(pool = zl_home())) return NULL;
     if (start_moving(storage)) return NULL;
     if (!zl_lease_of(storage, &lease) && !lease) {
         int64_t size_bytes = zl_take_integer(ZL_ASK(storage, nbytes));
@@ -272,7 +273,7 @@ static PyObject *move_across(PyObject *Py_UNUSED(module), PyObject *const *args,
     zl_lease_t *old = zl_expect_arguments(count, 4) ? zl_as_lease(args[1]) : NULL;
     zl_pool_t *pool = old ? zl_pool_from(args[3]) : NULL;
     if (!pool) return NULL;
-    if (!zl_is_sole_user(old)) return Py_NewRef(args[1]);
+    if (!zl_is_sole_user(old) || !zl_takes_storages(pool)) return Py_NewRef(args[1]);
     PyObject *storage = args[0], *donor = NULL, *result = NULL;
     if (start_moving(storage)) return NULL;
     zl_lease_t *lease = zl_copy_of(storage, pool);
