@@ -586,7 +586,8 @@ static PyObject *task_done(channel_t *channel, PyObject *Py_UNUSED(none)) {
 
 static PyObject *length(channel_t *channel, PyObject *Py_UNUSED(none)) {
     zl_queue_reclaim(&channel->port);
-    return PyLong_FromUnsignedLongLong(zl_queue_length(&channel->port) + has_unreturned(channel));
+    uint64_t queued = channel->topic ? zl_topic_length(&channel->port) : zl_queue_length(&channel->port);
+    return PyLong_FromUnsignedLongLong(queued + has_unreturned(channel));
 }
 
 static PyObject *watch(channel_t *channel, PyObject *for_room) {
