@@ -107,9 +107,13 @@ def test_torchs_iterator_is_the_counted_fallback():
     assert mp.stats().fallback_reasons == {"torch_loader": 2}
 
 
-def test_it_is_torchs_while_the_pool_is_off():
-    source = "import zerolink_mp as mp; print([int(batch) for batch in mp.DataLoader(range(3), num_workers=1)])"
-    assert run_script(source, env={"ZEROLINK_DISABLE": "1"}) == "[0, 1, 2]"
+def test_while_the_pool_is_off_it_is_torchs_and_use_pool_does_nothing():
+    source = """
+        import torch, zerolink_mp as mp
+        with mp.use_pool():
+            print(torch.ones(1 << 16).is_shared(), [int(batch) for batch in mp.DataLoader(range(3), num_workers=1)])
+    """
+    assert run_script(source, env={"ZEROLINK_DISABLE": "1"}) == "False [0, 1, 2]"
 
 
 def stack_and_report(samples):

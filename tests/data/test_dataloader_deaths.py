@@ -39,7 +39,7 @@ TORCHS = torch.utils.data.DataLoader
         {},
         {"persistent_workers": True},
         {"persistent_workers": True, "stop_after": 6, "count": 3},
-        {"batch_size": None, "num_workers": 1},
+        pytest.param({"batch_size": None, "num_workers": 1}, marks=pytest.mark.slow),
     ],
     ids=["fresh", "persistent", "persistent and left early", "unbatched"],
 )
@@ -390,11 +390,14 @@ def fingerprints(kind, dataset, seed, **options):
     return [[zlib.crc32(np.asarray(value)) for value in batch.values()] for _ in range(2) for batch in loader]
 
 
-@pytest.mark.parametrize("wanted", [16, pytest.param(1000, marks=pytest.mark.slow)])
-def test_storm_of_kills(fork, pinning, wanted):
+WAYS = list(itertools.product((True, False), repeat=3))
+
+
+@pytest.mark.parametrize(("ways", "wanted"), [(WAYS[::7], 12), pytest.param(WAYS, 1000, marks=pytest.mark.slow)])
+def test_storm_of_kills(fork, pinning, ways, wanted):
     """Workers die at random instants: starting, collating, sending, idle, catching up and exiting."""
     cases = []
-    for seed, (pin, persistent, is_stream) in enumerate(itertools.product((True, False), repeat=3)):
+    for seed, (pin, persistent, is_stream) in enumerate(ways):
         options = {"pin_memory": pin, "persistent_workers": persistent, "shuffle": not is_stream}
         run = functools.partial(fingerprints, dataset=Counting(61) if is_stream else Noisy(64), seed=seed, **options)
         began = time.monotonic()

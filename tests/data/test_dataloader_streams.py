@@ -60,14 +60,23 @@ class StateInIterator(IterableDataset):
         return Cursor()
 
 
-@pytest.mark.parametrize("dataset", [Counting, StartsOver, StateInIterator])
+WAYS = {
+    "fresh": {},
+    "persistent": {"persistent_workers": True},
+    "left early": {"persistent_workers": True, "stop_after": 4, "count": 5},
+}
+
+
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"persistent_workers": True}, {"persistent_workers": True, "stop_after": 4, "count": 5}],
-    ids=["fresh", "persistent", "left early"],
+    ("dataset", "way"),
+    [
+        pytest.param(dataset, way, marks=() if row == column else pytest.mark.slow)
+        for row, dataset in enumerate([StateInIterator, StartsOver, Counting])
+        for column, way in enumerate(WAYS)
+    ],
 )
-def test_a_stream_with_a_state_resumes(dataset, options):
-    assert_same_as_torch(dataset, (1, 4, 9, 11, 12, 13, 16), **options)
+def test_a_stream_with_a_state_resumes(dataset, way):
+    assert_same_as_torch(dataset, (1, 4, 9, 11, 12, 13, 16), **WAYS[way])
 
 
 def test_a_stream_resumes_unbatched_and_under_a_fork_server():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from report_support import counter
-from support import GIB, MIB, fill, finish, keep, mp, read, run_script, send_to_self, start, values_in
+from support import GIB, MIB, fill, finish, keep, mp, read, send_to_self, start, values_in
 
 from zerolink_mp._memory import lib
 
@@ -162,12 +162,3 @@ def test_the_pool_does_not_take_more_than_half_of_the_free_memory(monkeypatch):
 def test_an_impossible_size_raises_torchs_own_error():
     with mp.use_pool(), pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         torch.empty(GIB * GIB, dtype=torch.uint8)
-
-
-def test_with_the_pool_off_it_does_nothing():
-    source = """
-        import torch, zerolink_mp as mp
-        with mp.use_pool():
-            print(torch.ones(1 << 16).is_shared())
-    """
-    assert run_script(source, env={"ZEROLINK_DISABLE": "1"}) == "False"
