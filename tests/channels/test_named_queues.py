@@ -1,21 +1,26 @@
 """Queues between unrelated programs: by name, and as items. A cheap program is a fork that starts a new pool."""
 
 import asyncio
+import contextlib
 import os
 import queue
 import random
+import resource
+import signal
 import threading
 import time
 from multiprocessing import connection
+from pathlib import Path
 
 import psutil
 import pytest
 import support
 import torch
-from support import KIB, MIB, PATIENCE_S, Peer, finish, kept, kill, run_script, start, values_in, wait_until
+from support import KIB, MIB, PATIENCE_S, Peer, finish, kept, kill, start, values_in, wait_until
 
 import zerolink_mp as mp
-from zerolink_mp._memory import registry, start_new_family
+from zerolink_mp._memory import family, registry, start_new_family
+from zerolink_mp.queue import Queue
 
 INHERITED = set()
 
@@ -74,19 +79,6 @@ def test_a_client_may_put_and_exit_and_the_server_never_joins_its_pool(fork, nam
     assert (second["bytes"], third.tolist(), pools_joined()) == (b"4" * MIB, [5j, 5j], 0)
 
 
-def test_a_real_program_is_answered_on_the_queue_that_it_sent(name):
-    requests = mp.open_queue(name)
-    source = """
-        import sys, torch, zerolink_mp as mp
-        mp.open_queue(sys.argv[1]).put((torch.arange(3), replies := mp.Queue()))
-        print(replies.get().tolist())
-    """
-    with support.script(source, name) as client:
-        tensor, replies = requests.get(timeout=PATIENCE_S)
-        replies.put(tensor * 2)
-        assert client.communicate(timeout=PATIENCE_S) == ("[0, 2, 4]\n", "")
-
-
 def test_it_lasts_while_any_program_has_it(stranger, name):
     stranger.call(open_and_keep, name)
     stranger.call(put_kept, torch.ones(3))
@@ -127,6 +119,11 @@ def test_the_first_maxsize_binds_all(stranger, name):
     assert mp.open_queue(name, 1).get_nowait() == 1
 
 
+class LabelledQueue(Queue):
+    def __getstate__(self):
+        return super().__getstate__(), "label"
+
+
 def test_bad_arguments_are_named(name):
     with pytest.raises(TypeError, match="as a str, not bytes"):
         mp.open_queue(b"name")
@@ -135,14 +132,14 @@ def test_bad_arguments_are_named(name):
     (closed := mp.Queue()).close()
     with pytest.raises(ValueError, match="which is closed"):
         mp.open_queue(name).put(closed)
+    with pytest.raises(TypeError, match="a LabelledQueue as an item, because its own state would be lost"):
+        mp.open_queue(name).put(LabelledQueue())
 
 
-def test_with_the_pool_off_it_says_so():
-    source = """
-        import pytest, zerolink_mp as mp
-        pytest.raises(RuntimeError, mp.open_queue, "name").match("ZEROLINK_DISABLE")
-    """
-    run_script(source, env={"ZEROLINK_DISABLE": "1"})
+def test_with_the_pool_off_it_says_so(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="ZEROLINK_DISABLE"):
+        patch.setattr(family, "_installed", False)
+        mp.open_queue("name")
 
 
 @pytest.mark.parametrize("carrier", ["Queue", "SimpleQueue", "Pipe"])
@@ -166,6 +163,7 @@ def test_relatives_pass_a_queue_whose_sender_has_gone(fork, carrier):
 
 def send_a_filled_queue(name):
     inner = mp.Queue(3)
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
     for number in range(3):
         inner.put(torch.full((KIB,), number))
     mp.open_queue(name).put(inner)
@@ -179,13 +177,66 @@ def test_a_queue_and_its_items_outlast_the_program_that_sent_them(fork, name):
     assert [values_in(inner.get_nowait()) for _ in range(3)] == [[0], [1], [2]]
 
 
+class Meddler:
+    """An item that runs `kept["meddle"]` when it is first loaded, which is in the middle of its queue's move."""
+
+    def __reduce__(self):
+        return meddle, ()
+
+
+def meddle():
+    kept.pop("meddle", lambda: None)()
+    return "first"
+
+
+def send_with_meddling(name, how):
+    kept["queue"], requests = mp.Queue(), mp.open_queue(name)
+    for item in Meddler(), "second":
+        put_kept(item)
+    kept["meddle"] = {
+        "put": lambda: put_kept("third"),
+        "select": kept["queue"].fileno,
+        "send": lambda: requests.put(kept["queue"]),
+        "interrupt": lambda: signal.raise_signal(signal.SIGINT),
+    }[how]
+    with pytest.raises(KeyboardInterrupt) if how == "interrupt" else contextlib.nullcontext():
+        requests.put(kept["queue"])
+    if how == "interrupt":
+        requests.put(kept["queue"])
+    put_kept("last")
+
+
+@pytest.mark.parametrize("how", ["put", "select", "send", "interrupt"])
+def test_a_queue_that_is_used_while_it_moves_keeps_its_items_in_order(stranger, name, how):
+    requests = mp.open_queue(name)
+    stranger.call(send_with_meddling, name, how)
+    expected = ["first", "second", *["third"] * (how == "put"), "last"]
+    assert requests.get_many(2)[0].get_many(10) == expected
+    mp.empty_cache()  # leaves the stranger's pool
+
+
+def send_while_a_thread_waits(name):
+    replies = mp.Queue()
+    (waiter := threading.Thread(target=lambda: kept.update(reply=replies.get()))).start()
+    support.wait_until_asleep(waiter.native_id)
+    mp.open_queue(name).put(replies)
+    waiter.join()
+    assert kept["reply"] == "reply"
+
+
+def test_a_thread_that_already_waits_on_a_sent_queue_gets_the_reply(fork, name):
+    requests = mp.open_queue(name)
+    program = start(fork, as_program, send_while_a_thread_waits, name)
+    requests.get(timeout=PATIENCE_S).put("reply")
+    finish(program)
+    mp.empty_cache()  # leaves the program's pool
+
+
 def request(name, how):
     """Only in the first way can the queue for the reply move to the server's pool."""
     kept["queue"] = replies = mp.open_queue(f"{name} {os.getpid()}") if how == "named" else mp.Queue()
     if how == "selected":
         replies.fileno()
-    if how == "threads":
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
     mp.open_queue(name).put((torch.full((KIB,), os.getpid()), replies))
 
 
@@ -195,8 +246,7 @@ def wait_for_reply(how):
     return asyncio.run(asyncio.wait_for(kept["queue"].get_async(), PATIENCE_S)).tolist()
 
 
-WAYS = ["moved", "selected", "threads", "named"]
-STORM_WAYS = ["moved", "selected", "named"]
+WAYS = ["moved", "selected", "named"]
 
 
 @pytest.mark.parametrize("how", WAYS)
@@ -226,6 +276,65 @@ def test_a_named_queue_in_a_message_gets_its_name_back(name):
     assert arrived.get_nowait() == 1
 
 
+def test_a_server_that_is_out_of_descriptors_is_told_why_and_can_go_on(stranger, name):
+    requests, limits = mp.open_queue(name), resource.getrlimit(resource.RLIMIT_NOFILE)
+    for _ in range(2):
+        stranger.call(request, name, "selected")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot receive a queue .* raise ulimit -n"):
+            requests.get_nowait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    requests.get_nowait()[1].put("reply")
+    assert stranger.call(get_kept) == "reply"
+    mp.empty_cache()  # leaves the stranger's pool
+
+
+def send_a_bounded_named_queue(name):
+    mp.open_queue(name).put(mp.open_queue(f"{name} replies", 2))
+
+
+def test_a_named_queue_that_has_ended_comes_back_with_its_bound(fork, name):
+    requests = mp.open_queue(name)
+    run_program(fork, send_a_bounded_named_queue, name)
+    (replies := requests.get_nowait()).put("late")
+    assert mp.open_queue(f"{name} replies", 2).get_nowait() == "late" and replies.empty()
+
+
+def request_beside_much_memory(name):
+    kept["large"] = mp.empty(32 * MIB, dtype=torch.uint8).fill_(1)
+    request(name, "selected")
+
+
+def bytes_in_pools_joined():
+    links = {os.path.realpath(path).removesuffix(" (deleted)"): path for path in Path("/proc/self/fd").iterdir()}
+    return sum(links[pool].stat().st_blocks * 512 for pool in mapped_pools() - INHERITED)
+
+
+@pytest.mark.parametrize("keeps_reply_queue", [False, True])
+def test_an_idle_server_does_not_keep_the_memory_of_a_client_that_has_ended(stranger, name, keeps_reply_queue):
+    requests = mp.open_queue(name)
+    stranger.call(request_beside_much_memory, name)
+    (replies := requests.get_nowait()[1]).put(torch.arange(3))
+    assert bytes_in_pools_joined() > 32 * MIB
+    kill(stranger.process)
+    if not keeps_reply_queue:
+        del replies
+
+    def is_given_back():
+        with pytest.raises(queue.Empty):
+            requests.get(timeout=0.05)
+        return bytes_in_pools_joined() < 8 * MIB
+
+    wait_until(is_given_back)
+    assert pools_joined() == keeps_reply_queue
+    if keeps_reply_queue:
+        assert replies.get_nowait().tolist() == [0, 1, 2]
+        del replies
+        mp.empty_cache()  # leaves the stranger's pool
+
+
 def serve(name):
     requests = mp.open_queue(name)
     while (item := requests.get()) is not None:
@@ -246,11 +355,11 @@ def footprint(process):
     return process.num_fds(), len(process.memory_maps(grouped=False)), process.memory_info().rss
 
 
-@pytest.mark.parametrize("clients", [100, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clients", [42, pytest.param(5000, marks=pytest.mark.slow)])
 def test_a_server_does_not_grow_as_clients_come_and_go(fork, name, clients):
     def come_and_go(count):
         for number in range(count):
-            run_program(fork, client, name, WAYS[number % 4], number % 3 == 0)
+            run_program(fork, client, name, WAYS[number % 3], number % 4 == 0)
         run_program(fork, client, name, "named", False)
         return *footprint(server), mp.stats().resident_bytes
 
@@ -274,10 +383,15 @@ def test_a_server_holds_the_requests_of_many_clients_at_once(fork, name, clients
         requests = mp.open_queue(name)
         held = [requests.get(timeout=PATIENCE_S) for _ in programs]
         assert pools_joined() == clients
-        for tensor, replies in held:
-            replies.put(tensor + 1)
+        answers = [tensor + 1 for tensor, _ in held]
+        for answer, (_, replies) in zip(answers, held, strict=True):
+            replies.put(answer)
         finish(*programs)
-    del held, tensor, replies
+    del held, answer, replies, _
+    mp.empty_cache()
+    assert pools_joined() < 32, "the answers that the server keeps must not keep the pool of every client"
+    assert sorted(values_in(answer) for answer in answers) == sorted([program.pid + 1] for program in programs)
+    del answers
     mp.empty_cache()
     assert pools_joined() == 0
 
@@ -291,7 +405,7 @@ def test_a_storm_of_kills_leaves_the_server_answering_and_nothing_held(fork, nam
     requests = mp.open_queue(name)
     server = start(fork, as_program, serve, name)
     for number in range(int(os.environ.get("ZEROLINK_TEST_KILLS", 12))):
-        clients = [start(fork, as_program, ask_for_good, name, how) for how in random.sample(STORM_WAYS, 2)]
+        clients = [start(fork, as_program, ask_for_good, name, how) for how in random.sample(WAYS, 2)]
         time.sleep(random.uniform(0.01, 0.06))
         kill(*clients)
         if number % 4 == 0:

@@ -9,7 +9,7 @@ from typing import Any
 from .._base.calls import Reduced
 from .._base.extension import lib, native
 from .._codec import Owner, register
-from .._memory import family, loans, registry
+from .._memory import family, registry
 from .._memory.pool import MemoryPool
 from . import sent_queues
 from .queues import _UNBOUNDED, Queue
@@ -46,6 +46,13 @@ def _named(name: str, lease: native.Lease, entry: registry.Entry | None) -> Name
     return queue
 
 
+def _open(name: str, capacity: int | None) -> NamedQueue:
+    entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (native.new_queue(capacity), b""))
+    # Each client takes back the records of those that have gone, so that the table of members stays short.
+    lib.zl_sweep(MemoryPool(entry.lease.pool).c, False)
+    return _named(name, entry.lease, entry)
+
+
 def open_queue(name: str, maxsize: int = 0) -> Queue:
     """The queue that programs of this user know by `name`. It is made if there is none, and lasts while any has it.
 
@@ -66,13 +73,10 @@ def open_queue(name: str, maxsize: int = 0) -> Queue:
             "without ZEROLINK_DISABLE, or connect the programs with multiprocessing.connection."
         )
     capacity = min(operator.index(maxsize), _UNBOUNDED) if operator.index(maxsize) > 0 else None
-    entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (native.new_queue(capacity), b""))
-    # Each client takes back the records of those that have gone, so that the table of members stays short.
-    lib.zl_sweep(MemoryPool(entry.lease.pool).c, False)
-    queue = _named(name, entry.lease, entry)
+    queue = _open(name, capacity)
     if capacity not in (None, found := queue._maxsize):
         has = f"maxsize={found}" if queue._maxsize != _UNBOUNDED else "no bound"
-        del queue, entry  # a traceback would keep the name
+        del queue  # a traceback would keep the name
         raise ValueError(
             f"cannot open the queue {name!r} with maxsize={maxsize}: it exists with {has}. "
             "Pass the same maxsize in every program, or 0 to take the queue as it is."
@@ -80,10 +84,10 @@ def open_queue(name: str, maxsize: int = 0) -> Queue:
     return queue
 
 
-def rebuild(name: str, handle: bytes) -> Queue:
+def rebuild(name: str, maxsize: int, handle: bytes) -> Queue:
     """The name may have lapsed on the way. It then comes back, unless another queue has taken it."""
-    if (lease := loans.claim_unless_gone(handle, lib.ZL_QUEUE)) is None:
-        return open_queue(name)
+    if (lease := sent_queues.claim_unless_gone(handle)) is None:
+        return _open(name, maxsize if maxsize != _UNBOUNDED else None)
     if (entry := _entries.get((lease.pool, lease.block))) is None:
         entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (lease, b""))
     is_same = (entry.lease.pool, entry.lease.block) == (lease.pool, lease.block)
@@ -91,7 +95,7 @@ def rebuild(name: str, handle: bytes) -> Queue:
 
 
 def _send(owner: Owner, queue: NamedQueue) -> Reduced:
-    return rebuild, (queue._name, sent_queues.handle_of(owner, queue))
+    return rebuild, (queue._name, queue._maxsize, sent_queues.handle_of(owner, queue))
 
 
 register(NamedQueue, send_on_queue=_send)
