@@ -8,6 +8,7 @@ import os
 import pickle
 import queue
 import random
+import select
 import signal
 import subprocess
 import time
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.skipif(
 
 CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWNET = 1 << 17, 1 << 29, 1 << 30
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1 << 5, 1 << 12, 1 << 14, 1 << 18
-PR_SET_DUMPABLE = 4
+MNT_DETACH, PR_SET_DUMPABLE = 2, 4
 
 
 def call(function, *arguments):
@@ -56,7 +57,7 @@ def move_in(shared, seen_at):
     mount("proc", "/proc", b"proc")
     if shared is not None:
         mount(shared, seen_at, flags=MS_BIND)
-        call("umount2", os.fsencode(shared), 2)
+        call("umount2", os.fsencode(shared), MNT_DETACH)
         os.environ["ZEROLINK_DIR"] = str(seen_at)
     _memory.start_new_family()
     return os.getpid()
@@ -77,11 +78,13 @@ def container(fork, shared, tmp_path):
 
     def start(with_folder=True):
         (seen_at := tmp_path / str(next(numbers))).mkdir()
+        mount("tmpfs", "/dev/shm", b"tmpfs")  # before the fork: LLVM's OpenMP at once names a file there after its pid
         with open("/proc/self/ns/pid") as home:
             call("unshare", CLONE_NEWPID)
             peer = stack.enter_context(support.Peer(fork))
             call("setns", home.fileno(), CLONE_NEWPID)
         assert peer.call(move_in, shared if with_folder else None, seen_at) == 1
+        call("umount2", b"/dev/shm", MNT_DETACH)
         return peer
 
     with contextlib.ExitStack() as stack:
@@ -274,25 +277,28 @@ def test_another_user_of_the_folder_gets_no_tensor_and_no_name(container, shared
     assert {path.stat().st_mode & 0o077 for path in shared.rglob("*")} == {0}
 
 
-def exit_and_linger():
-    """The C library flushes its streams after every exit handler, and this one goes to a full pipe."""
-    libc, (_, pipe) = ctypes.CDLL(None), os.pipe()
-    os.write(pipe, bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
+def exit_and_linger(pipe):
+    """The C library flushes its streams after every exit handler, and this one has more than its pipe takes."""
+    libc, room = ctypes.CDLL(None), fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
     libc.fdopen.restype = ctypes.c_void_p
-    libc.fputs(b"x", ctypes.c_void_p(libc.fdopen(pipe, b"w")))
+    stream, buffer = ctypes.c_void_p(libc.fdopen(pipe, b"w")), ctypes.create_string_buffer(4 * room)
+    libc.setvbuf(stream, buffer, 0, ctypes.c_size_t(len(buffer)))
+    libc.fputs(b"x" * 2 * room, stream)
     libc.exit(0)
 
 
 def test_programs_that_exit_together_leave_no_file(container, shared):
-    peers = container(), container()
+    pipes, peers = (os.pipe(), os.pipe()), (container(), container())
     for sender, receiver in (peers, peers[::-1]):
         receiver.call(receive, sender.call(send, 1.0))
-    for peer in peers:
+    for peer, (reader, writer) in zip(peers, pipes, strict=True):
         assert len(pool_files(shared)) == 2
-        peer._connection.send((exit_and_linger, (), {}))
-        support.wait_until(lambda peer=peer: "pipe_write" in Path(f"/proc/{peer.process.pid}/wchan").read_text())
+        peer._connection.send((exit_and_linger, (writer,), {}))
+        assert select.select([reader], [], [], support.PATIENCE_S)[0]
     assert list(shared.iterdir()) == []
     support.kill(*(peer.process for peer in peers))
+    for end in itertools.chain(*pipes):
+        os.close(end)
 
 
 def open_block():

@@ -21,7 +21,7 @@ from support import MIB, values_in
 
 import zerolink_mp as mp
 from zerolink_mp import _memory
-from zerolink_mp._memory import folder, name_files
+from zerolink_mp._memory import discovery, folder, name_files
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 NOBODY = 65534
@@ -494,26 +494,24 @@ def test_another_user_can_neither_attach_nor_replace(name, peer):
         assert (current(name), peer.call(current, name)) == (1, 2)
 
 
-def receive_from_a_zombie():
-    reader, writer = os.pipe()
-    if not (sender := os.fork()):
-        _memory.start_new_family()
-        os.write(writer, support.dumps(torch.ones(1000)))
-        support.die()
-    os.waitid(os.P_PID, sender, os.WEXITED | os.WNOWAIT)
-    try:
-        pickle.loads(os.read(reader, 9999))
-    finally:
-        os.waitpid(sender, 0)
+def send_one():
+    return support.dumps(torch.ones(1000))
 
 
-@needs_root
-def test_a_dying_program_is_not_taken_for_another_users(peer):
-    """/proc refuses its descriptors to all but root. Names and messages carry on only past a pool that has expired."""
-    peer.call(support.send_to_self, torch.ones(1))
-    peer.call(become_another_user)
+def test_a_dying_program_is_not_taken_for_another_users(stranger, monkeypatch):
+    """Many kernels refuse its descriptors to all but root. Names and messages carry on only past an expired pool."""
+
+    def refuse(path, pool_id):
+        raise PermissionError(path)
+
+    message = stranger.call(send_one)
+    monkeypatch.setattr(discovery, "open_at", refuse)
+    with pytest.raises(mp.HandleError, match="permission denied"):
+        pickle.loads(message)
+    stranger.process.kill()
+    os.waitid(os.P_PID, stranger.process.pid, os.WEXITED | os.WNOWAIT)
     with pytest.raises(mp.LeaseExpiredError, match="have all ended"):
-        peer.call(receive_from_a_zombie)
+        pickle.loads(message)
 
 
 def publish_tripwire(name, path):

@@ -92,7 +92,7 @@ def suggestion(pid: int, fd: int) -> Iterator[None]:
 
 
 def _is_ending(pid: int) -> bool:
-    """From the moment that a dying process loses its memory, /proc shows its descriptors as root's."""
+    """From the moment that a dying process loses its memory, many kernels show its descriptors as root's."""
     try:
         with open(f"/proc/{pid}/statm", "rb") as sizes:
             return sizes.read(2) == b"0 "
