@@ -1,4 +1,4 @@
-"""Run a model on a group of Ray workers, beside torch.multiprocessing's Pool. It needs zerolink-mp[ray]."""
+"""Run a model on a group of Ray workers, beside torch.multiprocessing's Pool. Needs `pip install ray`."""
 
 import time
 

@@ -271,7 +271,7 @@ def test_with_the_pool_off_everything_still_answers():
         print(*p.report())
     """
     missing, enabled, refusal, top, doctor, spans = run_script(source, env={"ZEROLINK_DISABLE": "1"}).splitlines()
-    assert "pip install 'zerolink-mp[metrics]'" in missing
+    assert "pip install prometheus_client" in missing
     assert enabled == "zerolink_pool_enabled 0.0"
     assert ("ZEROLINK_DISABLE" in refusal, top) == (True, "1")
     assert doctor == "0 fallback fallback absent"

@@ -11,7 +11,7 @@ try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ImportError as error:
     raise ImportError(
-        "zerolink_mp.metrics needs prometheus_client. Install it with: pip install 'zerolink-mp[metrics]'"
+        "zerolink_mp.metrics needs prometheus_client. Install it with: pip install prometheus_client"
     ) from error
 
 from . import _memory

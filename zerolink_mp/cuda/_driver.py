@@ -93,7 +93,7 @@ def _load() -> Any:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
         raise CudaUnavailableError(
-            f"The CUDA bindings cannot be imported ({error}). Install them with: pip install 'zerolink-mp[cuda]'"
+            f"The CUDA bindings cannot be imported ({error}). Install them with: pip install 'cuda-python>=12.9.4,<14'"
         ) from error
     try:
         (status,) = bindings.cuInit(0)

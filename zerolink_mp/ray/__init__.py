@@ -3,7 +3,7 @@
 try:
     from ray.experimental import register_tensor_transport as _register_tensor_transport  # noqa: F401
 except ImportError as error:
-    raise ImportError("zerolink_mp.ray needs Ray 2.55 or later. Run: pip install 'zerolink-mp[ray]'") from error
+    raise ImportError("zerolink_mp.ray needs Ray 2.55 or later. Run: pip install 'ray>=2.55'") from error
 
 from ._broadcast import Broadcast
 from ._group import WorkerDiedError, WorkerGroup
