@@ -114,7 +114,11 @@ def pinning(monkeypatch):
     assert threading.get_ident() not in threads
 
 
-@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "stop_after": 8}], ids=["fresh", "persistent"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({}, marks=pytest.mark.slow), {"persistent_workers": True, "stop_after": 8}],
+    ids=["fresh", "persistent"],
+)
 def test_with_a_pin_thread(pinning, options):
     assert_same_as_torch(Noisy, (1, 6, 8, 14), pin_memory=True, shuffle=True, **options)
 

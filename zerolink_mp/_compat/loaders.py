@@ -170,6 +170,7 @@ Staff = Callable[[Any], tuple[Team, dict[str, Any]]]
 def _iterator_class(base: Any) -> Any:
     class _MultiProcessingDataLoaderIter(base):  # type: ignore[misc]  # the profiler shows this name
         _shutdown = True  # until there are workers
+        _worker_pids_set: bool
 
         def __init__(self, loader: Any, staff: Staff) -> None:
             self._staff, self._pid, self._undelivered = staff, os.getpid(), _NOTHING

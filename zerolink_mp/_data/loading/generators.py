@@ -18,7 +18,8 @@ _last_of_numpy: tuple[bytes, bytes] = b"", b""
 def _save_numpys(module: Any) -> bytes:
     """get_state() takes longer than a small batch does, so it is skipped while nothing has been drawn."""
     global _last_of_numpy
-    bits, memory = getattr(module, "get_bit_generator", object)(), b""
+    bits: Any = getattr(module, "get_bit_generator", object)()  # from NumPy 1.24
+    memory = b""
     if type(bits) is module.MT19937:
         memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER.size)
         if memory == _last_of_numpy[0]:
