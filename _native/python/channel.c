@@ -27,7 +27,8 @@ typedef struct channel {
     uint64_t returned;   /* the generation of that message's block */
     uint32_t unreturned; /* a leased message that could not be put back, which the next get() here delivers */
     pid_t unreturned_in; /* a forked child must not deliver it too */
-    zl_view_t last_view; /* for a zl_blank_t */
+    bool expects_tensor; /* the last item was one, with `last_view` */
+    zl_view_t last_view;
 } channel_t;
 
 typedef enum outcome { RAISED, TIMED_OUT, SUCCEEDED, END_OF_FILE } outcome_t;
@@ -411,15 +412,16 @@ static PyObject *get_one(channel_t *channel, PyObject *timeout, bool selects, ui
     uint32_t blocks[ZL_MAIL_BLOCKS];
     zl_mail_t mail;
     start_mail(&mail, blocks);
-    zl_blank_t blank __attribute__((cleanup(zl_drop_blank))) = {.last = &channel->last_view};
-    if (will_wait(channel, timeout) && zl_expect_tensor(&blank)) return NULL;
+    ZL_BLANK(blank);
+    if (channel->expects_tensor && will_wait(channel, timeout) && zl_expect_tensor(&blank, &channel->last_view))
+        return NULL;
     if (!take(channel, timeout, selects, &mail)) return NULL;
-    channel->last_view.item_bytes = 0;
     PyObject *item;
     if (zl_size_bytes(pool, mail.message) > most_opened_bytes)
         item = (zl_retain(pool, mail.message), (PyObject *)zl_lease_adopt(pool, mail.message));
     else
         ZL_TRACED("rebuild", item = open_message(pool, mail.message, &blank));
+    if ((channel->expects_tensor = blank.was_used)) channel->last_view = blank.view;
     if (may_put_back(channel, mail.message) && (item ? handler_raises_now() : was_interrupted())) {
         put_back(channel, mail.message);
         Py_CLEAR(item);

@@ -130,7 +130,8 @@ typedef struct zl_storage_fields { /* the start of a c10::StorageImpl */
     void *methods;
     uint32_t users, weak_users;
     char *data;
-    void *deleter, *context;
+    void (*deleter)(void *);
+    void *context;
     uint64_t device, size_bytes;
 } zl_storage_fields_t;
 int zl_install_fields(PyObject *module);
@@ -215,16 +216,20 @@ int zl_install_storages(PyObject *module);
 zl_lease_t *zl_move(PyObject *storage, PyObject *old_buffers, zl_pool_t *pool);
 zl_lease_t *zl_copy_of(PyObject *storage, zl_pool_t *pool);
 zl_lease_t *zl_copy_of_memory(const void *memory, uint64_t size_bytes, zl_pool_t *pool);
-bool zl_is_exported(const zl_storage_fields_t *storage); /* it has memory as DLPack gave it */
+bool zl_is_exported(const zl_storage_fields_t *storage); /* it may be over a block, and is no lazy clone */
 PyObject *zl_storage_over(zl_lease_t *lease);
-/* A blank is a tensor with no memory yet. A reader that has to wait makes one like its last, so that it need not make
- * the next when that has come. Nothing else can find a blank, not even the garbage collector. */
+/* A blank is a host tensor with no memory yet. A reader that has to wait makes one like its last, so that it need not
+ * make the next when that has come. Nothing else can find a blank, not even the garbage collector. */
 typedef struct zl_blank {
-    zl_view_t *last; /* gets the view of each tensor that a blank could have served; `item_bytes` is 0 for none */
-    PyObject *tensor;
-    struct export *exported;
+    PyObject *tensor; /* NULL for none. It stays so if the probe has not found torch's fields */
+    bool was_used;
+    zl_storage_fields_t *storage;
+    zl_view_t view;
 } zl_blank_t;
-int zl_make_blank(zl_blank_t *blank, unsigned dlpack_code);
+#define ZL_BLANK(name)                                       \
+    zl_blank_t name __attribute__((cleanup(zl_drop_blank))); \
+    name.tensor = NULL, name.was_used = false
+int zl_make_blank(zl_blank_t *blank, const zl_view_t *view, unsigned dlpack_code);
 void zl_drop_blank(zl_blank_t *blank);
 /* Gives a block its storage by making a tensor with this view of it. None if the block has a storage here already. */
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, zl_blank_t *blank);
@@ -237,7 +242,7 @@ int zl_read_view(PyObject *tensor, zl_view_t *view, const char **first_item); /*
 /* `pool` is where the tensor should be, or NULL if any will do. It may have to stay in another. */
 int zl_pool_tensor(PyObject *tensor, const zl_view_t *view, bool temporary, zl_pool_t *pool, zl_lease_t **lease);
 PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view);
-int zl_expect_tensor(zl_blank_t *blank); /* makes the blank, if the last message was a tensor */
+int zl_expect_tensor(zl_blank_t *blank, const zl_view_t *view);
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes, zl_blank_t *blank); /* `blank` may be NULL */
 
 /* stack.c */

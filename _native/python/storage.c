@@ -5,8 +5,9 @@
 const dl_exchange_t *zl_exchange;
 /* If set, a list that gets the old memory of each storage that this thread moves. */
 static _Thread_local PyObject *spared;
-static PyObject *moving;     /* storage -> the thread that is copying it */
-static void *dlpack_deleter; /* torch's, which calls ours */
+static PyObject *moving;                              /* storage -> the thread that is copying it */
+static void (*dlpack_deleter)(void *);                /* torch's, which calls end_export() */
+static zl_pool_t *_Atomic blanks_pools[ZL_MAX_POOLS]; /* an entry is right while a storage uses that pool */
 
 typedef struct export {
     dl_managed_t managed;
@@ -27,7 +28,7 @@ static void end_export(dl_managed_t *managed) {
     free(exported);
 }
 
-/* A tensor over the lease's memory, or with no lease a blank. It does not have the block until give_block(). `*made` is
+/* A tensor over the lease's memory, or with no lease a blank. `*made` is
  * valid for as long as the tensor's storage has that memory. */
 static PyObject *new_export(const zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
     static max_align_t nowhere;
@@ -53,22 +54,41 @@ static PyObject *new_export(const zl_lease_t *lease, const zl_view_t *view, unsi
     return zl_exchange->import_managed(&exported->managed, &tensor) ? NULL : tensor;
 }
 
-static void give_block(export_t *exported, const zl_lease_t *lease) {
-    zl_retain(exported->pool = lease->pool, exported->block = lease->block);
-    zl_use_pool(lease->pool);
-    exported->slab = lease->slab;
-}
-
 static PyObject *export_block(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, export_t **made) {
     if (lease->slab && !lease->streams && zl_take_truth(ZL_CALL(zl_hooks.pin, lease)) < 0) return NULL;
     PyObject *tensor = new_export(lease, view, dlpack_code, made);
-    if (tensor) give_block(*made, lease);
+    if (!tensor) return NULL;
+    zl_retain((*made)->pool = lease->pool, (*made)->block = lease->block);
+    zl_use_pool(lease->pool);
+    (*made)->slab = lease->slab;
     return tensor;
 }
 
-int zl_make_blank(zl_blank_t *blank, unsigned dlpack_code) {
-    if (!(blank->tensor = new_export(NULL, blank->last, dlpack_code, &blank->exported))) return -1;
-    PyObject_GC_UnTrack(blank->tensor);
+/* The deleter of a filled blank, under the same conditions as end_export(). Its argument is the pool's index and the
+ * block, so the storage needs no memory of ours, and a fork has less to copy. */
+static void end_blank(void *context) {
+    zl_pool_t *pool = blanks_pools[(uintptr_t)context >> 32];
+    zl_release(pool, (uint32_t)(uintptr_t)context);
+    zl_unuse_pool(pool);
+}
+
+int zl_make_blank(zl_blank_t *blank, const zl_view_t *view, unsigned dlpack_code) {
+    export_t *exported;
+    blank->view = *view;
+    if (!zl_knows_fields()) return 0;
+    PyObject *tensor = new_export(NULL, &blank->view, dlpack_code, &exported);
+    if (!tensor) return -1;
+    if (!(blank->storage = zl_storage_fields(tensor))) {
+        Py_DECREF(tensor);
+        return 0;
+    }
+    PyObject_GC_UnTrack(blank->tensor = tensor);
+    void *context = blank->storage->context;
+    dlpack_deleter = blank->storage->deleter;
+    blank->storage->deleter = end_blank;
+    blank->storage->context = NULL; /* for which torch calls no deleter */
+    dlpack_deleter(context);
+    zl_make_fields_resizable(blank->storage);
     return 0;
 }
 
@@ -83,18 +103,20 @@ void zl_drop_blank(zl_blank_t *blank) {
     if (blank->tensor) Py_DECREF(take_blank(blank));
 }
 
-/* NULL, with no exception, unless the blank has this view. */
-static PyObject *fill_blank(zl_blank_t *blank, zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code) {
-    zl_storage_fields_t *storage = blank->tensor && !lease->slab ? zl_storage_fields(blank->tensor) : NULL;
-    if (!storage) return NULL;
-    const dl_tensor_t *made = &blank->exported->managed.tensor;
+static bool has_view(const zl_blank_t *blank, const zl_view_t *view) {
     size_t list_bytes = view->ndim * sizeof(int64_t);
-    if (made->dtype.code != dlpack_code || made->dtype.bits != 8 * view->item_bytes ||
-        made->ndim != (int32_t)view->ndim || memcmp(made->shape, view->shape, list_bytes) ||
-        memcmp(made->strides, view->strides, list_bytes))
-        return NULL;
-    give_block(blank->exported, lease);
-    storage->data = lease->address;
+    return blank->view.dtype == view->dtype && blank->view.ndim == view->ndim &&
+           !memcmp(blank->view.shape, view->shape, list_bytes) &&
+           !memcmp(blank->view.strides, view->strides, list_bytes);
+}
+
+static PyObject *fill_blank(zl_blank_t *blank, zl_lease_t *lease) {
+    zl_pool_t *pool = lease->pool;
+    zl_retain(pool, lease->block);
+    zl_use_pool(pool);
+    atomic_store_explicit(&blanks_pools[pool->registry_index], pool, memory_order_relaxed);
+    blank->storage->data = lease->address;
+    blank->storage->context = (void *)((uintptr_t)pool->registry_index << 32 | lease->block);
     return take_blank(blank);
 }
 
@@ -127,17 +149,12 @@ PyObject *zl_storage_over(zl_lease_t *lease) {
 }
 
 /* 1, or 0 if another thread has given the block a storage meanwhile. */
-static int introduce_first(zl_lease_t *lease, PyObject *tensor) {
-    zl_storage_fields_t *fields = zl_storage_fields(tensor);
-    if (fields) {
-        dlpack_deleter = fields->deleter;
-        zl_make_fields_resizable(fields);
-        return zl_introduce_fields(lease, fields);
-    }
+static int introduce_storage_of(zl_lease_t *lease, PyObject *tensor) {
     PyObject *storage = ZL_ASK(tensor, untyped_storage), *standing = storage ? introduce_new(lease, storage) : NULL;
+    int is_first = standing ? standing == storage : -1;
     Py_XDECREF(standing);
     Py_XDECREF(storage);
-    return standing ? standing == storage : -1;
+    return is_first;
 }
 
 PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigned dlpack_code, zl_blank_t *blank) {
@@ -145,17 +162,21 @@ PyObject *zl_first_tensor_over(zl_lease_t *lease, const zl_view_t *view, unsigne
     if (!known) return NULL;
     Py_DECREF(known);
     if (known != Py_None) Py_RETURN_NONE;
+    if (lease->slab || (blank->tensor && !has_view(blank, view))) zl_drop_blank(blank);
+    if (!lease->slab && !blank->tensor && zl_make_blank(blank, view, dlpack_code)) return NULL;
     export_t *exported;
-    PyObject *tensor = blank ? fill_blank(blank, lease, view, dlpack_code) : NULL;
-    if (!tensor && !(tensor = export_block(lease, view, dlpack_code, &exported))) return NULL;
-    if (blank) *blank->last = *view;
-    int is_first = introduce_first(lease, tensor);
+    blank->was_used = blank->tensor;
+    PyObject *tensor = blank->was_used ? fill_blank(blank, lease) : export_block(lease, view, dlpack_code, &exported);
+    if (!tensor) return NULL;
+    int is_first = blank->was_used ? zl_introduce_fields(lease, blank->storage) : introduce_storage_of(lease, tensor);
     if (is_first > 0) return tensor;
     Py_DECREF(tensor);
     return is_first ? NULL : Py_NewRef(Py_None);
 }
 
-bool zl_is_exported(const zl_storage_fields_t *storage) { return storage->deleter == dlpack_deleter; }
+bool zl_is_exported(const zl_storage_fields_t *storage) {
+    return storage->deleter == end_blank || storage->deleter == dlpack_deleter;
+}
 
 /* Waits until no other thread is moving this storage. Two that moved it together would each free the buffer that the
  * other is reading. */

@@ -188,7 +188,8 @@ static PyObject *tuple_of(const int64_t *values, uint32_t count) {
 static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view, zl_blank_t *blank) {
     /* DLPack makes a storage that ends where the tensor does, so it serves only a tensor that spans its block. */
     if (view->offset == 0 && zl_view_end_bytes(view) == lease->size_bytes) {
-        PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code, blank);
+        ZL_BLANK(own);
+        PyObject *tensor = zl_first_tensor_over(lease, view, dtypes[view->dtype].dlpack_code, blank ? blank : &own);
         if (tensor != Py_None) return tensor;
         Py_DECREF(tensor);
     }
@@ -200,9 +201,8 @@ static PyObject *tensor_over(zl_lease_t *lease, const zl_view_t *view, zl_blank_
 
 PyObject *zl_tensor_over(zl_lease_t *lease, const zl_view_t *view) { return tensor_over(lease, view, NULL); }
 
-int zl_expect_tensor(zl_blank_t *blank) {
-    if (!blank->last->item_bytes || !zl_knows_fields()) return 0;
-    return zl_make_blank(blank, dtypes[blank->last->dtype].dlpack_code);
+int zl_expect_tensor(zl_blank_t *blank, const zl_view_t *view) {
+    return zl_make_blank(blank, view, dtypes[view->dtype].dlpack_code);
 }
 
 PyObject *zl_rebuild(const char *bytes, size_t size_bytes, zl_blank_t *blank) {

@@ -1,4 +1,4 @@
-"""The fields of torch's C++ objects that _native/python/fields.c reads, in place of asking for them."""
+"""The fields of torch's C++ objects that _native/python/fields.c uses, in place of calling torch."""
 
 import ctypes
 from typing import Any
@@ -10,7 +10,7 @@ from .probe import expect, part
 
 # Places in words. Both objects begin with their methods, and a word with their counts of users and of weak users.
 _COUNTS, _STORAGE, _AUTOGRAD, _EXTRAS, _TENSOR_WORDS = 1, 2, 3, 4, 22
-_DATA, _DELETER, _SIZE = 2, 3, 6
+_DATA, _DELETER, _CONTEXT, _SIZE = 2, 3, 4, 6
 # These count from the number of dimensions, which five sizes and five strides follow.
 _OFFSET, _DTYPE, _KEYS = 11, 13, 14
 _ONE_USER, _ONE_WEAK_USER, _HAS_PYTHON_OBJECT = 1, 1 << 32, 1 << 63
@@ -66,6 +66,7 @@ def tensor_fields() -> tuple[int, int, int, int, int] | None:
         expect(words[_STORAGE] == storage._cdata, "a tensor points at its storage")
         found = _word(storage._cdata, _DATA), _word(storage._cdata, _SIZE)
         expect(found == (storage.data_ptr(), storage.nbytes()), "a storage has its address and its size")
+        expect(_word(storage._cdata, _CONTEXT) == storage.data_ptr(), "a storage's deleter is followed by its argument")
         expect(_counts(fresh) == _ONE_USER + _ONE_WEAK_USER, "a storage begins with its counts")
         weak = storage._weak_ref()
         counts = _counts(weak)
