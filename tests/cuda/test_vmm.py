@@ -234,7 +234,7 @@ def test_child_forked_before_first_use_has_cuda():
 
 def test_missing_bindings_name_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(vmm.CudaUnavailableError, match="pip install .cuda-python"):
+    with pytest.raises(vmm.CudaUnavailableError, match=r"pip install .cuda-python"):
         vmm.devices()
 
 
