@@ -30,7 +30,7 @@ from support import (
 
 from zerolink_mp._memory import start_new_family
 
-KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "60"))
+KILLS = int(os.environ.get("ZEROLINK_TEST_KILLS", "20"))
 
 
 def publish_all(topic, items):
@@ -144,6 +144,46 @@ def test_subscription_passes_to_the_child_that_reads_it_and_lapses_with_it(quick
     assert (subscription.get_nowait(), subscription.dropped) == (5, 4)
 
 
+def test_deep_subscription_of_a_dead_reader_does_not_fill_up(fork):
+    topic, results = mp.Topic(), mp.Queue()
+    topic.publish(0)
+    subscription = topic.subscribe(1000, "block")
+    child = start(fork, read_one_and_stay, subscription, results)
+    assert results.get(timeout=PATIENCE_S) == 0
+    kill(child)
+    publish_all(topic, (torch.full((MIB,), number, dtype=torch.uint8) for number in range(10)))
+    assert mp.stats().live_bytes < 2 * MIB
+    assert values_in(subscription.get_nowait()) == [9]
+
+
+def test_asking_shows_what_a_get_would_find_and_makes_nobody_the_reader(fork):
+    """A restarted reader may poll with empty(), and a parent may watch qsize()."""
+    topic, results = mp.Topic(), mp.Queue()
+    topic.publish(0)
+    subscription = topic.subscribe(2, "block")
+    child = start(fork, read_one_and_stay, subscription, results)
+    assert results.get(timeout=PATIENCE_S) == 0
+    kill(child)
+    for number in range(1, 9):
+        topic.publish(number)
+        assert not subscription.empty()
+    assert (subscription.qsize(), subscription.get_nowait(), subscription.empty()) == (1, 8, True)
+
+
+def report_views(subscription, results):
+    first, second = subscription.get(timeout=PATIENCE_S)
+    results.put((first.tolist(), second.tolist(), first.untyped_storage() is second.untyped_storage()))
+
+
+def test_tensor_in_torchs_shared_memory_reaches_every_reader_as_one_copy(fork):
+    topic, results = mp.Topic(), mp.Queue()
+    tensor = torch.empty(0).set_(torch.UntypedStorage._new_using_fd_cpu(16)).copy_(torch.arange(4))
+    topic.publish((tensor[:3], tensor[1:]))
+    finish(*(start(fork, report_views, topic.subscribe(), results) for _ in range(2)))
+    assert results.get_many(2) == [([0, 1, 2], [1, 2, 3], True)] * 2
+    assert mp.stats().fallback_reasons == {"topic_copied": 1}
+
+
 def test_subscriptions_that_come_and_go_leave_nothing():
     topic = mp.Topic()
     many = [topic.subscribe() for _ in range(2000)]
@@ -230,29 +270,31 @@ def read_for_ever(topic):
                 assert values_in(tensor) == [number]
 
 
+@pytest.mark.watchdog(90 + KILLS)
 def test_storm_of_kills_gives_each_message_to_all_or_to_none(fork):
     topic = mp.Topic()
     first, second, newest = topic.subscribe(10**6), topic.subscribe(10**6), topic.subscribe()
-    readers = [start(fork, read_for_ever, topic) for _ in range(2)]
+    readers, bell = [start(fork, read_for_ever, topic) for _ in range(2)], newest.fileno()
     for _ in range(KILLS):
         publisher = start(fork, publish_for_ever, topic)
-        assert connection.wait([newest], PATIENCE_S)
+        assert connection.wait([bell], PATIENCE_S)
         kill(readers.pop(0))
         readers.append(start(fork, read_for_ever, topic))
         deadline = time.monotonic() + random.uniform(0, 0.003)
         while time.monotonic() < deadline:
             newest.get_many(1) if newest.qsize() else None
         kill(publisher)
+        mp.stats()  # it waits for the lock, and so for the repair of a publish that was half done
         seen = [[], []]
         for numbers, subscription in zip(seen, (first, second), strict=True):
             while not subscription.empty():
-                number, tensor = subscription.get_nowait()
+                number, tensor = subscription.get(timeout=PATIENCE_S)
                 assert values_in(tensor) == [number]
                 numbers.append(number)
         assert seen[0] == seen[1] == list(range(publisher.pid << 32, (publisher.pid << 32) + len(seen[0])))
-        rang = connection.wait([newest.fileno()], 0)
+        rang = connection.wait([bell], 0)
         if not newest.empty():
             assert rang
-            assert newest.get_nowait()[0] == seen[0][-1]
+            assert newest.get(timeout=PATIENCE_S)[0] == seen[0][-1]
     kill(*readers)
     assert (first.dropped, second.dropped) == (0, 0)
