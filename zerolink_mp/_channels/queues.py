@@ -78,15 +78,10 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         return self
 
     def _open(self, lease: native.Lease, bell: int = -1, ringer: int = -1) -> None:
-        """A queue that `_is_unused` can be opened again, on another block."""
-        is_new, self._channel = "_channel" not in vars(self), native.Channel(lease, bell, ringer)
-        if is_new:
-            self._reader, self._writer = Reader(self._channel), Writer(self._channel)
-            self._after_fork()
-            util.register_after_fork(self, Queue._after_fork)
-        else:
-            self._reader._channel = self._writer._channel = self._channel
-            self._writer._keeper = self._channel.writer_keeper()
+        self._channel = native.Channel(lease, bell, ringer)
+        self._reader, self._writer = Reader(self._channel), Writer(self._channel)
+        self._after_fork()
+        util.register_after_fork(self, Queue._after_fork)
         self._idle_references = sys.getrefcount(self._channel)
 
     def _is_unused(self) -> bool:
