@@ -117,7 +117,7 @@ async def _wait_for_message(channel: native.Channel, turn: _Turn) -> None:
 
 
 async def _wait_for_room(channel: native.Channel) -> None:
-    """It watches a copy of the bell. Closing the queue closes the original, after which the loop would never wake us."""
+    """It watches a copy of the bell. Closing the queue closes the original, and the loop would then never wake us."""
     loop, bell = asyncio.get_running_loop(), os.dup(channel.watch(True))
     try:
         loop.add_writer(bell, _wake, waiter := loop.create_future())

@@ -62,7 +62,8 @@ class _Cursor:
 
 def prepare(block: native.Lease) -> Callable[[], Any]:
     """For any pickle: copies its large buffers out without the GIL, and returns what does the rest of the loading."""
-    cursor, stream, buffers, kept_from = _Cursor(block), [], [], 0
+    stream: list[bytes | memoryview] = []
+    cursor, buffers, kept_from = _Cursor(block), [], 0
     while (opcode := cursor.read(1)) not in (pickle.STOP, b""):  # a frame may hide the STOP
         start = cursor.at - 1
         if opcode in _LENGTH_BYTES:
