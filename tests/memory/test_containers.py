@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import itertools
+import math
 import os
 import pickle
 import queue
@@ -25,7 +26,8 @@ import zerolink_mp as mp
 from zerolink_mp import _memory
 from zerolink_mp._base import memfd
 from zerolink_mp._base.extension import lib, native
-from zerolink_mp._memory import registry, slabs
+from zerolink_mp._memory import folder, name_files, names, registry, slabs
+from zerolink_mp._sharing import publishing
 
 pytestmark = pytest.mark.skipif(
     subprocess.call("unshare --pid --net --mount --fork true", shell=True, stderr=subprocess.DEVNULL) != 0,
@@ -455,3 +457,63 @@ def test_a_folder_that_is_missing_is_named(monkeypatch, tmp_path):
     with pytest.raises(OSError, match=r"cannot keep its files in .*missing.*Set ZEROLINK_DIR"):
         _memory.start_new_family()
     assert not Path(tmp_path / "missing").exists()
+
+
+def take_private_tmp():
+    """As a systemd service does. It stays in this PID namespace."""
+    leave_the_mounts()
+    mount("tmpfs", "/tmp", b"tmpfs")
+    _memory.start_new_family()
+
+
+@pytest.fixture
+def service(fork):
+    with support.Peer(fork) as peer:
+        peer.call(take_private_tmp)
+        yield peer
+    _memory.collect()
+
+
+def test_a_name_crosses_a_private_tmp_both_ways_until_its_publisher_is_killed(service, name):
+    with mp.publish(name, torch.ones(3)):
+        assert service.call(attach, name) == [1.0]
+    for value in (2.0, 3.0):
+        service.call(publish, name, value)
+        assert name_files.read("published", name) is None
+        assert attach(name) == [value]
+    support.kill(service.process)
+    with pytest.raises(KeyError):
+        mp.attach(name)
+
+
+@pytest.mark.parametrize(("timeout", "search_seconds"), [(math.inf, 0.05), (0.1, 1000)])
+def test_a_wait_finds_a_name_that_comes_later_in_a_private_tmp(service, name, monkeypatch, timeout, search_seconds):
+    def search_then_publish(name, search=names.look_elsewhere):
+        searches.append(search(name))
+        service.call(publish, name, 4.0)
+        return searches[-1]
+
+    searches = []
+    monkeypatch.setattr(names, "look_elsewhere", search_then_publish)
+    monkeypatch.setattr(publishing, "_SEARCH_SECONDS", search_seconds)
+    assert values_in(mp.attach(name, timeout)) == [4.0]
+    assert len(searches) == 2
+
+
+def test_no_other_tmp_is_searched_after_a_hit_or_with_the_variable(service, name, monkeypatch, tmp_path):
+    service.call(publish, name, 1.0)
+    monkeypatch.setattr(folder, "_namespaces_of", lambda pid: pytest.fail("it searched"))
+    with mp.publish(name, torch.zeros(3)):
+        assert attach(name) == [0.0]
+    with monkeypatch.context() as patch, pytest.raises(KeyError):
+        patch.setenv("ZEROLINK_DIR", str(tmp_path))
+        mp.attach(name)
+
+
+@pytest.mark.parametrize("pattern", ["zerolink-user-*", "zerolink-user-*/name-*"])
+def test_another_users_file_in_a_private_tmp_is_ignored(service, name, pattern):
+    service.call(publish, name, 1.0)
+    (path,) = Path(f"/proc/{service.process.pid}/root/tmp").glob(pattern)
+    os.chown(path, 65534, -1)
+    with pytest.raises(KeyError):
+        mp.attach(name)

@@ -13,6 +13,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Generator
 
 VARIABLE = "ZEROLINK_DIR"
 # Not TMPDIR or XDG_RUNTIME_DIR, which differ between the programs of one user.
@@ -38,6 +39,35 @@ def parent() -> str:
         if os.access(path, os.R_OK | os.W_OK):
             return path
     return _USUAL_PARENTS[0]
+
+
+def _namespaces_of(pid: str) -> tuple[str, str]:
+    return os.readlink(f"/proc/{pid}/ns/pid"), os.readlink(f"/proc/{pid}/ns/mnt")
+
+
+def parents_elsewhere() -> Generator[str, None, None]:
+    """The usual parents as this user's processes in other mount namespaces see them, such as a service's private /tmp.
+
+    There are none with ``ZEROLINK_DIR``. Each path is valid until the next is asked for.
+    """
+    if shared() is not None:
+        return
+    seen = {own := _namespaces_of("thread-self")}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            if os.stat(f"/proc/{pid}").st_uid != os.geteuid():
+                continue
+            if (theirs := _namespaces_of(pid)) in seen or theirs[0] != own[0]:
+                continue
+            # Through a descriptor, since this process may end while another in its namespace has the name.
+            root = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_CLOEXEC)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            continue
+        try:
+            seen.add(theirs)
+            yield from (f"/proc/self/fd/{root}{path}" for path in _USUAL_PARENTS)
+        finally:
+            os.close(root)
 
 
 def _usual_path(parent: str) -> str:

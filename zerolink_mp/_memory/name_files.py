@@ -124,9 +124,9 @@ def _read(parent: str, directory: int, file: str) -> Found | None:
     return None
 
 
-def read(kind: str, name: str) -> Found | None:
+def read(kind: str, name: str, parent: str | None = None) -> Found | None:
     """What a name stands for."""
-    if (directory := folder.find(parent := folder.parent())) is None:
+    if (directory := folder.find(parent := parent or folder.parent())) is None:
         return None
     try:
         return _read(parent, directory, file_name(own_realm(), kind, name))

@@ -86,12 +86,22 @@ def unbind(record: Record) -> None:
         _withdraw(record.name, [each for each in _versions.get(record.name, []) if each.record == record])
 
 
-def look_up(name: str) -> Snapshot | None:
+def look_up(name: str, parent: str | None = None) -> Snapshot | None:
     previous = None
-    while (found := name_files.read(_KIND, name)) is not None and found.record != previous:
+    while (found := name_files.read(_KIND, name, parent)) is not None and found.record != previous:
         previous = found.record
         with contextlib.suppress(LeaseExpiredError):  # replaced or closed a moment ago
             return Snapshot(native.claim(previous.handle, lib.ZL_SCOPE), _ticket_and_manifest(previous)[1])
+    return None
+
+
+def look_elsewhere(name: str) -> Snapshot | None:
+    """Finds a publisher that has another /tmp. This looks at every process, so it is for when `look_up` has missed."""
+    with contextlib.closing(folder.parents_elsewhere()) as parents:
+        for parent in parents:
+            with contextlib.suppress(OSError):  # another program's broken mount is no fault of the caller's
+                if (found := look_up(name, parent)) is not None:
+                    return found
     return None
 
 

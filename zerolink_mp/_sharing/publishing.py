@@ -13,6 +13,7 @@ from .._tensors import devices
 from . import snapshot
 
 _POLL_SECONDS = 0.02
+_SEARCH_SECONDS = 1  # between looks into other mount namespaces
 _MOST_LISTED = 100
 
 
@@ -98,9 +99,14 @@ def attach(name: str, timeout: float | None = None, *, writable: bool = False) -
     if not isinstance(writable, bool):
         raise TypeError(f"writable must be True or False, not {writable!r}")
 
-    deadline = time.monotonic() + (timeout or 0)
+    search_at = time.monotonic()
+    deadline = search_at + (timeout or 0)
     while (found := names.look_up(name)) is None:
-        if (now := time.monotonic()) >= deadline:
+        if (now := time.monotonic()) >= min(search_at, deadline):
+            if (found := names.look_elsewhere(name)) is not None:
+                break
+            search_at = time.monotonic() + _SEARCH_SECONDS
+        if now >= deadline:
             lib.zl_close_idle_pools()  # such as that of a publisher that has ended
             raise _unknown(name, timeout)
         time.sleep(min(_POLL_SECONDS, deadline - now))
