@@ -14,6 +14,11 @@ headers = [f"{folder}/{folder}.h" for folder in FOLDERS]
 interface = "".join((SOURCES / header).read_text().split(BEGIN)[1].split(END)[0] for header in headers)
 install = "void zl_python_install(uintptr_t module);"
 
+# A C++ exception from torch's allocator passes through our C, which needs unwind tables on every architecture. But our
+# cleanup functions must not run when Python ends a daemon thread at exit, since that thread does not have the GIL. They
+# would with -fexceptions, which some distributions add to every build.
+UNWINDING = ["-funwind-tables", "-fno-exceptions"]
+
 builder = FFI()
 builder.cdef(interface + install)
 builder.set_source(
@@ -23,8 +28,7 @@ builder.set_source(
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[str(SOURCES)],
     define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
-    # A C++ exception from torch's allocator passes through our C, which needs unwind tables on every architecture.
-    extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden", "-funwind-tables"],
+    extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden", *UNWINDING],
     extra_link_args=["-O2", "-flto", "-pthread"],
     py_limited_api=True,
 )

@@ -1,6 +1,7 @@
 """The C code as it is built for users: it compiles without a warning, and it can neither print nor abort."""
 
 import re
+import runpy
 
 import pytest
 from c_programs import CC, NATIVE, PYTHON, STRICT, compile_each, run, symbols
@@ -31,3 +32,13 @@ def test_only_the_debug_build_can_print_or_abort(release_objects, tmp_path):
 def test_no_file_counts_on_a_signed_char():
     """It is unsigned on Arm."""
     run(*CC, *STRICT, *PYTHON, "-funsigned-char", "-fsyntax-only", *sorted((NATIVE / "python").glob("*.c")))
+
+
+def test_a_distributions_flags_make_no_cleanup_run_in_a_thread_that_python_ends(monkeypatch, tmp_path):
+    def cleans_up_while_unwinding(target, *flags):
+        run(*CC, *STRICT, *PYTHON, "-fexceptions", *flags, "-c", NATIVE / "python/channel.c", "-o", target)
+        return "__gcc_personality_v0" in symbols(target, "-u")
+
+    monkeypatch.chdir(NATIVE.parent)
+    assert cleans_up_while_unwinding(tmp_path / "theirs.o")
+    assert not cleans_up_while_unwinding(tmp_path / "ours.o", *runpy.run_path("_native/build.py")["UNWINDING"])
