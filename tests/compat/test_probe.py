@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import run_script
 
-from zerolink_mp._compat import probe
+from zerolink_mp._compat import fields, probe
 
 JOB = Path(__file__).with_name("job.py").read_text()
 
@@ -142,3 +142,18 @@ def test_a_trial_is_not_misled_by_the_mode_of_its_first_caller(mode):
     with mode():
         assert probe.table() == (working, {})
     assert faults == {}
+
+
+def test_fields_that_have_changed_places_turn_the_reading_of_fields_off(monkeypatch):
+    def fault_with(**changes):
+        del probe._results["tensor fields"]
+        with monkeypatch.context() as patch:
+            for name, value in changes.items():
+                patch.setattr(fields, name, value)
+            assert fields.tensor_fields() is None
+        return probe._faults["tensor fields"]
+
+    assert fields.tensor_fields() is not None
+    assert "counts its Python object" in fault_with(_ONE_USER=fields._ONE_WEAK_USER, _ONE_WEAK_USER=fields._ONE_USER)
+    assert "deleter follows" in fault_with(_DATA=fields._CONTEXT, _CONTEXT=fields._DATA)
+    assert "a storage's de" in fault_with(_DELETER=fields._DEVICE, _DEVICE=fields._DELETER)

@@ -10,7 +10,8 @@ from .probe import expect, part
 
 # Places in words. Both objects begin with their methods, and a word with their counts of users and of weak users.
 _COUNTS, _STORAGE, _AUTOGRAD, _EXTRAS, _TENSOR_WORDS = 1, 2, 3, 4, 22
-_DATA, _DELETER, _CONTEXT, _SIZE = 2, 3, 4, 6
+_DATA, _DELETER, _CONTEXT, _DEVICE, _SIZE = 2, 3, 4, 5, 6
+_HOST = 0xFF00  # a device's type and index, a byte each
 # These count from the number of dimensions, which five sizes and five strides follow.
 _OFFSET, _DTYPE, _KEYS = 11, 13, 14
 _ONE_USER, _ONE_WEAK_USER, _HAS_PYTHON_OBJECT = 1, 1 << 32, 1 << 63
@@ -67,11 +68,18 @@ def tensor_fields() -> tuple[int, int, int, int, int] | None:
         found = _word(storage._cdata, _DATA), _word(storage._cdata, _SIZE)
         expect(found == (storage.data_ptr(), storage.nbytes()), "a storage has its address and its size")
         expect(_word(storage._cdata, _CONTEXT) == storage.data_ptr(), "a storage's deleter is followed by its argument")
+        # In a storage from torch's allocator the address and the argument are equal, so it cannot tell them apart.
+        lent: Any = torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()
+        address_first = _word(lent._cdata, _DATA) == lent.data_ptr() != _word(lent._cdata, _CONTEXT)
+        deleters = _word(fresh, _DELETER), _word(storage._cdata, _DELETER), _word(lent._cdata, _DELETER)
+        expect(address_first and deleters[0] == deleters[1] != deleters[2], "a storage's deleter follows its address")
+        expect(_word(fresh, _DEVICE) & 0xFFFF == _HOST, "a storage's device precedes its size")
         expect(_counts(fresh) == _ONE_USER + _ONE_WEAK_USER, "a storage begins with its counts")
+        expect(_counts(storage._cdata) == 2 * _ONE_USER + _ONE_WEAK_USER, "a storage counts its Python object")
         weak = storage._weak_ref()
         counts = _counts(weak)
         torch.UntypedStorage._free_weak_ref(weak)
-        expect(counts == 2 * (_ONE_USER + _ONE_WEAK_USER), "a storage counts its Python object and its weak users")
+        expect(counts == 2 * (_ONE_USER + _ONE_WEAK_USER), "a storage counts its weak users")
 
         keys = field(tensor, _KEYS), field(made_for_inference, _KEYS)
         expect(_word(twin.requires_grad_()._cdata, _AUTOGRAD), "a tensor that requires a gradient has autograd")
