@@ -415,6 +415,7 @@ static PyObject *get_one(channel_t *channel, PyObject *timeout, bool selects, ui
     ZL_BLANK(blank);
     if (channel->expects_tensor && will_wait(channel, timeout) && zl_expect_tensor(&blank, &channel->last_view))
         return NULL;
+    channel->expects_tensor = false; /* so a reader that polls an idle queue makes one blank, and no more */
     if (!take(channel, timeout, selects, &mail)) return NULL;
     PyObject *item;
     if (zl_size_bytes(pool, mail.message) > most_opened_bytes)
@@ -422,6 +423,7 @@ static PyObject *get_one(channel_t *channel, PyObject *timeout, bool selects, ui
     else
         ZL_TRACED("rebuild", item = open_message(pool, mail.message, &blank));
     if ((channel->expects_tensor = blank.was_used)) channel->last_view = blank.view;
+    zl_drop_blank(&blank); /* before the look for signals, since torch lets other threads run meanwhile */
     if (may_put_back(channel, mail.message) && (item ? handler_raises_now() : was_interrupted())) {
         put_back(channel, mail.message);
         Py_CLEAR(item);

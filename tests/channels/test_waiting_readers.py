@@ -1,7 +1,9 @@
 """A reader that waits prepares a tensor like its last. That must never show, whatever comes next."""
 
+import _thread
 import gc
 import queue
+import sys
 import threading
 import time
 
@@ -78,6 +80,38 @@ def test_a_wait_that_brings_no_tensor_leaves_nothing():
         channel.get(timeout=0.01)
     assert get_after_a_wait(channel, lambda: "text") == "text"
     wait_for_live_bytes(before)
+
+
+def test_polling_an_idle_queue_frees_one_tensor_at_most(monkeypatch):
+    """Torch can abort the program if a daemon thread is freeing a tensor as the interpreter ends."""
+    channel, freed = mp.Queue(), []
+    kept = get_after_a_wait(channel, lambda: torch.zeros(7, 11))
+    monkeypatch.setattr(torch.Tensor, "__del__", lambda tensor: freed.append(tensor.shape), raising=False)
+    for _ in range(5):
+        with pytest.raises(queue.Empty):
+            channel.get(timeout=0.001)
+    assert freed.count(kept.shape) <= 1
+
+
+def put_once_the_reader_waits(channel, reader):
+    """The reader's frame stays at one instruction of `get` only while it is in the C code."""
+    before = None
+    while (frame := sys._current_frames()[reader]).f_code.co_name != "get" or before != (before := frame.f_lasti):
+        time.sleep(0.02)
+    channel.put("text")
+
+
+def test_ctrl_c_as_the_unused_tensor_is_freed_loses_no_message(monkeypatch):
+    channel = mp.Queue()
+    kept = get_after_a_wait(channel, lambda: torch.zeros(4))
+    sender = threading.Thread(target=put_once_the_reader_waits, args=(channel, threading.get_ident()))
+    gc.collect()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.Tensor, "__del__", staticmethod(_thread.interrupt_main), raising=False)
+        sender.start()
+        channel.get()
+    sender.join()
+    assert (channel.get(timeout=1), kept.shape) == ("text", (4,))
 
 
 def test_a_lazy_clone_of_a_temporary_keeps_its_own_memory():
