@@ -33,8 +33,7 @@ static void give_back(zl_port_t *port, uint32_t ticket) {
     zl_pool_t *pool = port->pool;
     zl_ticket_t *record = &pool->tickets[ticket];
     uint32_t message = record->block;
-    /* A new ticket sets these without the journal, which is right only for a record that was free at the last commit.
-     */
+    /* Note these in the journal. A new ticket sets them without it, as if its record were free at the last commit. */
     ZL_SET(pool, record->owner, record->owner);
     ZL_SET(pool, record->prev, record->prev);
     ZL_SET(pool, record->claimed_ns, record->claimed_ns);
@@ -73,7 +72,7 @@ static bool is_abandoned(const zl_pool_t *pool, uint32_t ticket, int fd) {
 void zl_queue_reclaim(zl_port_t *port) {
     zl_pool_t *pool = port->pool;
     if (!ZL_PEEK(pool->blocks[port->queue].state)) return;
-    zl_queue_t *queue = (zl_queue_t *)zl_address(pool, port->queue);
+    zl_queue_t *queue = zl_queue_at(pool, port->queue);
     if (ZL_PEEK(queue->next_reclaim_ns) - zl_now_ns() <= LONGEST_REST_NS || !zl_try_lock(pool)) return;
     uint64_t start_ns = zl_now_ns();
     uint32_t ticket = pool->blocks[claims_of(port)].last;

@@ -23,8 +23,8 @@
  *   hold       a member's reference to a block: one bit in the member's bitmap
  *   lease      one user of a hold inside its process. The hold ends with the last lease
  *   ticket     a reference that is owned by another block, and ends with it
- *   scope      a block with no bytes, which only owns tickets
- *   outbox     the scope for the tickets that a member sends by a channel that is not ours, such as a pipe
+ *   scope      a block that is there to own tickets
+ *   outbox     the scope for the tickets that a member sends by a channel that is not ours
  *   handle     the bytes that name a block, and perhaps a ticket, to another process
  *   run        consecutive pages that the allocator treats as one
  *   span       a run that is cut into equal slots for small blocks
@@ -50,7 +50,7 @@ typedef enum zl_kind {
     ZL_DATA = 1,    /* a user's bytes */
     ZL_MESSAGE,     /* one queue item; it owns a ticket for each block that it mentions */
     ZL_QUEUE,       /* a zl_queue_t; its tickets are the unread messages, oldest first */
-    ZL_SCOPE,       /* no bytes: it only owns tickets */
+    ZL_SCOPE,       /* it owns tickets. Only a pipe's has bytes, a zl_bookmark_t */
     ZL_SLAB,        /* a zl_slab_t, and for a pinned slab then its memory */
     ZL_DEVICE_DATA, /* a user's bytes on a GPU */
     ZL_PROGRESS,    /* counters that a process's GPU streams write */

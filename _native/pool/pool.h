@@ -54,14 +54,13 @@ void zl_close_idle_pools(void);
 /* members.c */
 bool zl_is_member(const zl_pool_t *pool);
 int zl_has_member(zl_pool_t *pool, int pid); /* of this PID namespace */
-/* An identity names a process for good, in any PID namespace. One that is no member is ZL_NOBODY. None of these locks.
- */
+/* An identity names a process for good, in any PID namespace. A non-member's is ZL_NOBODY. These take no lock. */
 uint64_t zl_own_identity(const zl_pool_t *pool);
 bool zl_has_ended(const zl_pool_t *pool, uint64_t identity);
 bool zl_was_swept(const zl_pool_t *pool, uint64_t identity); /* so its GPU work has ended too */
 void zl_note_gpu_use(zl_pool_t *pool); /* after this member's death, its holds last until its GPU work has ended */
-zl_status_t zl_sweep(zl_pool_t *pool,
-                     int force); /* ends dead members' holds. Unless `force`, not if it ran a moment ago */
+/* Ends dead members' holds. Unless `force`, it does nothing if it ran a moment ago. */
+zl_status_t zl_sweep(zl_pool_t *pool, int force);
 
 /* cache.c. The cache is the free pages that are resident. Each call punches some of them. */
 zl_status_t zl_trim(zl_pool_t *pool);      /* down to the cache limit, if above it */

@@ -1,4 +1,4 @@
-/* Copy-on-write mappings, for readers of a published object. */
+/* Copy-on-write mappings, for readers of a published object and for a loader's NumPy batches. */
 #include "pool/pool.h"
 
 #include <sys/mman.h>

@@ -1,7 +1,8 @@
-/* The Lease type, and the calls that make one. */
+/* The Lease type, and the calls that make one or copy its block. */
 #include "python/glue.h"
 
 #include <structmember.h>
+#include <sys/mman.h>
 
 enum { KEEP_GIL_BYTES = 64 << 10 }; /* a shorter copy would end before another thread could wake */
 
@@ -219,6 +220,25 @@ static PyObject *retire(PyObject *Py_UNUSED(module), PyObject *sealed) {
     return status ? zl_raise(status, NULL) : Py_NewRef(Py_None);
 }
 
+static PyObject *copy_out(PyObject *Py_UNUSED(module), PyObject *args) {
+    zl_lease_t *block;
+    Py_ssize_t start, size;
+    int as_bytes = false;
+    if (!PyArg_ParseTuple(args, "O!nn|p", zl_lease_type, &block, &start, &size, &as_bytes)) return NULL;
+    if (start < 0 || size < 0 || (uint64_t)start + (uint64_t)size > block->size_bytes)
+        return PyErr_Format(PyExc_ValueError, "the range is outside the block");
+    PyObject *copy = (as_bytes ? PyBytes_FromStringAndSize : PyByteArray_FromStringAndSize)(NULL, size);
+    if (!copy) return NULL;
+    char *to = (as_bytes ? PyBytes_AsString : PyByteArray_AsString)(copy);
+    uintptr_t first = zl_round_up((uintptr_t)to, ZL_HUGE_PAGE_BYTES);
+    uintptr_t end = ((uintptr_t)to + (size_t)size) / ZL_HUGE_PAGE_BYTES * ZL_HUGE_PAGE_BYTES;
+    Py_BEGIN_ALLOW_THREADS
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE); /* as NumPy does for its own arrays */
+    memcpy(to, block->address + start, (size_t)size);
+    Py_END_ALLOW_THREADS
+    return copy;
+}
+
 static PyObject *forget_home(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     home = NULL;
     Py_RETURN_NONE;
@@ -250,8 +270,13 @@ int zl_install_leases(PyObject *module) {
     static PyType_Spec spec = {"zerolink_mp._native.Lease", sizeof(zl_lease_t), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     static PyMethodDef functions[] = {
-        {"allocate", ZL_FAST(allocate)},  {"try_allocate", try_allocate, METH_VARARGS, NULL}, {"claim", ZL_FAST(claim)},
-        {"retire", retire, METH_O, NULL}, {"forget_home", forget_home, METH_NOARGS, NULL},    {0},
+        {"allocate", ZL_FAST(allocate)},
+        {"try_allocate", try_allocate, METH_VARARGS, NULL},
+        {"claim", ZL_FAST(claim)},
+        {"retire", retire, METH_O, NULL},
+        {"copy_out", copy_out, METH_VARARGS, NULL},
+        {"forget_home", forget_home, METH_NOARGS, NULL},
+        {0},
     };
     zl_lease_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return !zl_lease_type || PyModule_AddType(module, zl_lease_type) || PyModule_AddFunctions(module, functions);

@@ -47,7 +47,7 @@ static PyObject *swap_fields(PyObject *Py_UNUSED(module), PyObject *const *args,
     Py_RETURN_NONE;
 }
 
-/* Likewise. The count of strong references follows the C++ object's pointer to its methods. */
+/* Also for a torch that has no call for it. The count of strong references follows the pointer to the methods. */
 static PyObject *read_use_count(PyObject *Py_UNUSED(module), PyObject *address) {
     const uint32_t *fields = PyLong_AsVoidPtr(address);
     return fields ? PyLong_FromUnsignedLong(ZL_PEEK(fields[2])) : PyErr_Format(PyExc_ValueError, "not a storage");

@@ -2,8 +2,6 @@
  * number, which can therefore be read even if the pickle cannot be loaded. zerolink_mp/_native.pyi describes each. */
 #include "python/glue.h"
 
-#include <sys/mman.h>
-
 static uint64_t number_of(const zl_pool_t *pool, uint32_t message) {
     uint64_t number;
     ZL_ASSERT(zl_size_bytes(pool, message) > sizeof number);
@@ -96,25 +94,6 @@ static PyObject *discard_unread(PyObject *Py_UNUSED(module), PyObject *channel) 
     return status ? zl_raise(status, port->pool) : Py_NewRef(Py_None);
 }
 
-static PyObject *copy_out(PyObject *Py_UNUSED(module), PyObject *args) {
-    zl_lease_t *block;
-    Py_ssize_t start, size;
-    int as_bytes = false;
-    if (!PyArg_ParseTuple(args, "O!nn|p", zl_lease_type, &block, &start, &size, &as_bytes)) return NULL;
-    if (start < 0 || size < 0 || (uint64_t)start + (uint64_t)size > block->size_bytes)
-        return PyErr_Format(PyExc_ValueError, "the range is outside the block");
-    PyObject *copy = (as_bytes ? PyBytes_FromStringAndSize : PyByteArray_FromStringAndSize)(NULL, size);
-    if (!copy) return NULL;
-    char *to = (as_bytes ? PyBytes_AsString : PyByteArray_AsString)(copy);
-    uintptr_t first = zl_round_up((uintptr_t)to, ZL_HUGE_PAGE_BYTES);
-    uintptr_t end = ((uintptr_t)to + (size_t)size) / ZL_HUGE_PAGE_BYTES * ZL_HUGE_PAGE_BYTES;
-    Py_BEGIN_ALLOW_THREADS
-    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE); /* as NumPy does for its own arrays */
-    memcpy(to, block->address + start, (size_t)size);
-    Py_END_ALLOW_THREADS
-    return copy;
-}
-
 int zl_install_tasks(PyObject *module) {
     static PyMethodDef functions[] = {
         {"put_numbered", ZL_FAST(put_numbered)},
@@ -124,7 +103,6 @@ int zl_install_tasks(PyObject *module) {
         {"seize", seize, METH_VARARGS, NULL},
         {"unget", ZL_FAST(unget)},
         {"discard_unread", discard_unread, METH_O, NULL},
-        {"copy_out", copy_out, METH_VARARGS, NULL},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

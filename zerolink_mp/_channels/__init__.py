@@ -1,1 +1,1 @@
-"""Queues whose messages, or whose tickets, are in the pool."""
+"""Queues, topics, pipes, locks, events and shared values, all kept in the pool."""

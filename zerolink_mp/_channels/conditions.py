@@ -83,7 +83,7 @@ class _Guard(native.SemLock):
     """A barrier's lock. A process that ends with it, however it ends, breaks the barrier."""
 
     broken: native.Flag
-    acting_pid = 0  # not a flag, which a process that the action forks would keep
+    acting_pid = 0  # who is running the action. A flag would stay set in a child that the action forks
 
     def __new__(cls, lease: native.Lease, broken: native.Flag) -> Self:
         self = super().__new__(cls, lease, None, True, False)

@@ -28,7 +28,7 @@ from .._base.calls import Reduced
 from .._base.errors import HandleError, PoolExhaustedError
 from .._base.extension import lib, native
 from .._codec import Owner, blocks, encode_in_parts, register, standard
-from .._memory import family
+from .._memory import family, handles
 from .._memory.fallbacks import Fallback, count_fallback
 from . import pressure
 
@@ -44,11 +44,10 @@ _TENSOR_WEIGHTS = {
 }
 
 # The frame that names a block is a pickle of `load(handle)`, so that a plain Connection can receive the item too.
-_HANDLE_BYTES = 56
 _FIND_LOAD = pickle.PROTO + b"\3" + pickle.GLOBAL + f"{__name__}\nload\n".encode()
-_BEFORE_HANDLE = _FIND_LOAD + pickle.SHORT_BINBYTES + bytes([_HANDLE_BYTES])
+_BEFORE_HANDLE = _FIND_LOAD + pickle.SHORT_BINBYTES + bytes([handles.SIZE_BYTES])
 _AFTER_HANDLE = pickle.TUPLE1 + pickle.REDUCE + pickle.STOP
-_NAMING_BYTES = len(_BEFORE_HANDLE) + _HANDLE_BYTES + len(_AFTER_HANDLE)
+_NAMING_BYTES = len(_BEFORE_HANDLE) + handles.SIZE_BYTES + len(_AFTER_HANDLE)
 
 
 def load(handle: bytes) -> Any:

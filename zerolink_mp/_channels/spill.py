@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from typing import Any
+from typing import IO, Any
 
 from .._base import handlers, memfd
 from .._base.calls import Call
@@ -26,13 +26,33 @@ ABSENT = object()
 _WAITING, _LOADED, _UNREACHABLE = b"w", b"l", b"u"  # what the receipt says
 
 
+def write_file(label: str, parts: list[Any]) -> tuple[IO[bytes], str, str]:
+    """A file in memory with the joined parts, and the path and the name by which `open_file` finds it."""
+    name = f"zerolink-{label}-{os.urandom(8).hex()}"
+    file = open(memfd.create(name), "wb", buffering=0)  # noqa: SIM115
+    try:
+        with open(file.fileno(), "wb", closefd=False) as writer:
+            writer.writelines(pickle.PickleBuffer(part).raw() for part in parts)
+    except BaseException:
+        file.close()
+        raise
+    return file, f"/proc/{os.getpid()}/fd/{file.fileno()}", name
+
+
+def open_file(path: str, name: str) -> int | None:
+    """A descriptor for another process's file, or None if that is closed or out of reach."""
+    try:
+        return discovery.reopen(path, lambda link: name in link)
+    except PermissionError:
+        return None
+
+
 def put(channel: native.Channel, parts: list[Any], leases: list[native.Lease]) -> None:
     receipt = native.new_message(channel.lease, [_WAITING])
-    state, name = memoryview(receipt), f"zerolink-item-{os.urandom(8).hex()}"
-    with open(memfd.create(name), "wb") as file:
-        file.writelines(pickle.PickleBuffer(part).raw() for part in parts)
-        file.flush()
-        note = Call(_fetch, f"/proc/{os.getpid()}/fd/{file.fileno()}", name, receipt.name(b""))
+    state = memoryview(receipt)
+    file, path, name = write_file("item", parts)
+    with file:
+        note = Call(_fetch, path, name, receipt.name(b""))
         channel.put_pickle([pickle.dumps(note)], [*leases, receipt], None)
         count_fallback(Fallback.item_not_pooled)
         pool = MemoryPool(receipt.pool)
@@ -47,11 +67,7 @@ def put(channel: native.Channel, parts: list[Any], leases: list[native.Lease]) -
 def _fetch(path: str, name: str, receipt: bytes) -> Any:
     # The sender waits while we have the receipt, so the traceback of an item that fails to load must not keep it.
     with memoryview(blocks.claim(receipt, lib.ZL_MESSAGE)) as state:
-        try:
-            fd = discovery.reopen(path, lambda link: name in link)
-        except PermissionError:
-            fd = None
-        if fd is None:
+        if (fd := open_file(path, name)) is None:
             state[:] = _UNREACHABLE
             return ABSENT
         try:

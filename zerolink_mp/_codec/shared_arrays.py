@@ -24,7 +24,7 @@ _CLASSES = numpy.ndarray, numpy.recarray, numpy.matrix
 
 class _Memory:
     def __init__(self, lease: native.Lease) -> None:
-        self.lease = lease
+        self._lease = lease
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -56,7 +56,7 @@ def _lease_under(array: Any) -> native.Lease | None:
             source = getattr(source, "base", None)
         else:
             return None
-    return source.lease
+    return source._lease
 
 
 def _reduce_shared(owner: Owner, array: Any) -> Reduced | None:

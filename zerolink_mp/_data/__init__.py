@@ -1,1 +1,1 @@
-"""What a DataLoader uses: the worker hook, the route of its batches, and SharedList."""
+"""Loading data: our DataLoader, the hook for torch's own, CachedDataset and SharedList."""

@@ -27,9 +27,9 @@ _LEAST_LIMIT_BYTES = 1024
 
 @functools.cache
 def _let_malloc_keep_a_batch() -> None:
-    """Otherwise glibc gives a batch's samples back to the kernel, and faulting them in again is most of a read.
+    """Allocates and frees one large block, after which glibc keeps twice that much unless the user has tuned it.
 
-    It keeps twice the largest block of up to 32 MiB that has been freed, unless the user has set its thresholds.
+    Otherwise it gives a batch's samples back to the kernel, and faulting them in again is most of a read.
     """
     bytes(31 << 20)
 

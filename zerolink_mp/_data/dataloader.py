@@ -31,7 +31,7 @@ class _Prefetch(int):
     of them that can say where it came from, and still mean the same to any code that reads it.
     """
 
-    retries: int
+    _retries: int
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -56,7 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def prefetch_factor(self) -> int | None:
         if not isinstance(plain := vars(self).get("prefetch_factor"), int):
             return plain
-        (marked := _Prefetch(plain)).retries = self.retries
+        (marked := _Prefetch(plain))._retries = self.retries
         return marked
 
     @prefetch_factor.setter
@@ -98,7 +98,7 @@ def _iterator_for(loader: Any) -> Any:
         count_fallback(Fallback.torch_loader)
         return None
     loader.check_worker_number_rationality()
-    retries = prefetch.retries if isinstance(prefetch, _Prefetch) else _RETRIES
+    retries = prefetch._retries if isinstance(prefetch, _Prefetch) else _RETRIES
     return iterator_class(loader, functools.partial(_staff, retries))
 
 

@@ -15,12 +15,11 @@ _renew_at = -math.inf
 
 
 def start() -> None:
-    """Until the matching ``native.stop_serving()``."""
+    """Has the allocators take blocks on this thread, until the matching ``native.stop_serving()``."""
     global _renew_at
     if (now := time.monotonic()) >= _renew_at:
-        family.home()
-        family.leave_if_shut_out()
-        # Only a half, since the program and its neighbours take memory too before the next look.
+        family.usable_home()
+        # Only half of what is free, since other things take memory too before the next look.
         native.allow_growth(machine.headroom()[0] // 2, lib.ZL_FALLBACKS + COUNTER_OFFSETS[Fallback.born_private])
         _renew_at = now + _RENEW_SECONDS
     native.start_serving()

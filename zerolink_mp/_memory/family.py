@@ -81,6 +81,13 @@ def leave_if_shut_out() -> bool:
     return True
 
 
+def usable_home() -> MemoryPool:
+    """The home pool, which is a new one if this process has been shut out of the last."""
+    home()
+    leave_if_shut_out()
+    return home()
+
+
 class _PoolForChild:
     """Unpickling this in a starting child stores the pool's descriptor in the child's `sys`.
 
@@ -89,11 +96,10 @@ class _PoolForChild:
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        home()
-        leave_if_shut_out()
-        if context.get_spawning_popen() is None or home().descriptor() is None:
+        pool = usable_home()
+        if context.get_spawning_popen() is None or pool.descriptor() is None:
             return tuple, ()
-        fd = lib.zl_descriptor_for_child(home().c)
+        fd = lib.zl_descriptor_for_child(pool.c)
         inherited = Call(operator.methodcaller("detach"), reduction.DupFd(fd))
         child_sys = Call(__import__, "sys")
         return tuple, ([Call(os.set_inheritable, inherited, False), Call(setattr, child_sys, _INHERITED, inherited)],)

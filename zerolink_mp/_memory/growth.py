@@ -122,9 +122,7 @@ def _warm(pool: MemoryPool, nbytes: int) -> int:
 
 def reserve(nbytes: int) -> None:
     """Warms `nbytes` of free pages, and keeps that much warm."""
-    pool = family.home()
-    if family.leave_if_shut_out():
-        pool = family.home()
+    pool = family.usable_home()
     pool.sweep()
     settings, figures = pool.settings(), pool.figures()
     if figures.used_bytes + nbytes > settings.limit_bytes:

@@ -17,11 +17,11 @@ import weakref
 from .._base import forks, handlers
 from .._base.errors import HandleError, LeaseExpiredError, PoolExhaustedError
 from .._base.extension import lib, native
+from . import handles
 from .fallbacks import Fallback, count_fallback
 from .pool import MemoryPool
 
 _SETTLE_SECONDS = 0.25
-_BLOCK_IN_HANDLE = slice(4, 24)  # its number, its pool's id and its generation
 
 
 class Loan:
@@ -86,7 +86,7 @@ def make(
 
 def claim_unless_gone(handle: bytes, kind: int) -> native.Lease | None:
     """For a receiver that has something to put in the block's place, which is counted."""
-    if (block := handle[_BLOCK_IN_HANDLE]) not in _gone:
+    if (block := handle[handles.BLOCK]) not in _gone:
         if (lease := _claim_if_alive(handle, kind)) is not None:
             return lease
         _gone.append(block)

@@ -25,5 +25,5 @@ def buffers_over(leases: Sequence[native.Lease]) -> list[ctypes.Array[ctypes.c_c
 def _buffer(mapping: Any, offset: int, lease: native.Lease) -> Any:
     buffer: Any = (ctypes.c_char * lease.nbytes).from_address(mapping.address + offset - mapping.offset)
     # Dropped in this order, so that the end of the mapping finds the pool idle.
-    buffer.lease, buffer.mapping = lease, mapping
+    buffer._lease, buffer._mapping = lease, mapping
     return buffer

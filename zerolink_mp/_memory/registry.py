@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import errno
 import os
-import struct
 import time
 from collections.abc import Callable
 from multiprocessing import context, reduction
@@ -15,12 +14,11 @@ from typing import Any, NamedTuple
 
 from .._base.errors import HandleError, LeaseExpiredError
 from .._base.extension import lib, native
-from . import arguments, discovery, folder, name_files
+from . import arguments, discovery, folder, handles, name_files
 from .name_files import Found, Record, Stake
 from .pool import MemoryPool
 
 _UNNAMED = "block"
-_HANDLE_START = struct.Struct("<4xIQQ")  # the block, the pool's id and the generation, in a zl_handle_t
 # A dying process loses its blocks a little before its names.
 _PATIENCE_SECONDS = 5
 
@@ -126,7 +124,7 @@ def open_block(kind: str, name: str, block_kind: int, make: Callable[[], tuple[n
 
 def for_block(lease: native.Lease, block_kind: int) -> Entry:
     """The one entry that all who have a lease on this block can find, whether or not it has a name."""
-    _, pool_id, generation = _HANDLE_START.unpack_from(lease.name(b""))
+    _, pool_id, generation = handles.block_of(lease.name(b""))
     return open_block(_UNNAMED, f"{pool_id:016x}.{generation}", block_kind, lambda: (lease, b""))
 
 
@@ -134,7 +132,7 @@ def listing() -> list[Row]:
     """The standing names. This joins no pool."""
     realm = name_files.own_realm()
     return sorted(
-        Row(record.kind, record.name, record.payload, *_HANDLE_START.unpack_from(record.handle))
+        Row(record.kind, record.name, record.payload, *handles.block_of(record.handle))
         for record in name_files.records(folder.parent())
         if record.realm == realm and record.kind != _UNNAMED
     )

@@ -31,9 +31,7 @@ def _most_bytes(pool: MemoryPool) -> int:
 
 def new_table(length: int, limit_bytes: int | None) -> native.Lease:
     """An empty table. Without a limit it may fill half of the memory that is free now."""
-    family.home()
-    family.leave_if_shut_out()
-    pool = family.home()
+    pool = family.usable_home()
     free_bytes = max(min(machine.headroom()[0], pool.settings().limit_bytes - pool.figures().used_bytes), 0)
     limit_bytes = min(free_bytes // 2 if limit_bytes is None else limit_bytes, _most_bytes(pool))
     if lib.zl_samples_table_bytes(length, limit_bytes) > free_bytes // 4:  # the table is never given back

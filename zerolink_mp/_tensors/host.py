@@ -96,7 +96,7 @@ class Host(HostMemory):
     def move_in(
         self, item: torch.Tensor | torch.UntypedStorage, owner: Owner | None = None, keep_old_buffer: bool = False
     ) -> native.Lease | None:
-        if owner is None and placement.is_lent(item.untyped_storage() if isinstance(item, torch.Tensor) else item):
+        if owner is None and placement.is_lent(layouts.storage_of(item)):
             return None  # a move would cut off its NumPy views, which `resizable` does not reveal
         pool = 0 if owner is None else owner.destination()
         if isinstance(item, torch.Tensor):

@@ -31,6 +31,10 @@ def view(
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
 
+def storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
+    return item.untyped_storage() if isinstance(item, torch.Tensor) else item
+
+
 def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> torch.Tensor:
     return view(storage, torch.uint8, start, ((storage.nbytes() if end is None else end) - start,), (1,))
 

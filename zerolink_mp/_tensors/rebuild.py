@@ -15,11 +15,11 @@ import torch
 from .._base.errors import IntegrityError
 from .._base.extension import native
 from .._compat.tensors import apply_lazy_bits
+from .._memory import handles
 from .._memory.fallbacks import count_integrity_failure
 from . import devices, layouts
 
 _SEAL = struct.Struct("<QQI")  # the start and the end of a range of the block, and its CRC-32
-_HANDLE_BYTES = 56
 
 
 def seal(device: devices.Device, lease: native.Lease | Any, start: int, end: int) -> bytes:
@@ -38,7 +38,7 @@ def plain_parameter(handle: bytes, requires_grad: bool) -> torch.nn.Parameter:
 def storage(handle: bytes, device_name: str = "cpu", promise: bytes | None = None) -> torch.UntypedStorage:
     device = devices.named(device_name)
     received = device.receive(handle, promise)
-    if sent := handle[_HANDLE_BYTES:]:
+    if sent := handle[handles.SIZE_BYTES :]:
         start, end, _ = _SEAL.unpack(sent)
         if seal(device, device.lease_of(received), start, end) != sent:
             count_integrity_failure()

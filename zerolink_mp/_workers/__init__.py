@@ -1,1 +1,1 @@
-"""The process pool, and the contexts, which make both it and the queues."""
+"""Pool and the executor over one supervisor, and the contexts, which make those and the channels."""

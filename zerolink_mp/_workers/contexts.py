@@ -1,4 +1,4 @@
-"""The standard contexts, making our queues. The start method itself stays the standard library's to keep."""
+"""The standard contexts, making our channels and pools. The standard library still keeps the start method."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable

@@ -38,6 +38,8 @@ class Listener(Protocol):
 
 @dataclass(eq=False)
 class _Hand:
+    """One worker: its process, our end of its lifeline, and the last thing that it reported there."""
+
     process: BaseProcess
     end: int
     report: bytes = b""
@@ -58,6 +60,7 @@ class Crew:
         self.pid = os.getpid()
         self._make_process, self._duty = make_process, duty
         self._hands: list[_Hand] = []
+        # A failed take is a worker that started and could not take its first task. It counts as a failed start too.
         self._wanted = self._failed_starts = self._failed_takes = 0
         self._rest_until = self._signal_at = 0.0
         self._last_failure = Death(None, None, ""), ""
@@ -69,7 +72,7 @@ class Crew:
         os.set_blocking(self._bell_pipe[1].fileno(), False)
 
     def watch(self, listener: Listener) -> None:
-        """The thread's whole life."""
+        """All that the watcher thread does: it keeps the workers up until `stop`, and then sees them out."""
         try:
             self._keep_up(listener)
             self._dismiss(listener)
@@ -183,7 +186,7 @@ class Crew:
         for hand in hands:
             if hand.end in ready and (report := os.read(hand.end, lifeline.REPORT_BYTES)):
                 if report == lifeline.READY:
-                    self._failed_starts = self._failed_takes  # which a good start says nothing about
+                    self._failed_starts = self._failed_takes  # a start is no proof that it can take a task
                 elif hand.report == lifeline.READY:
                     self._failed_takes += 1
                 hand.report = report

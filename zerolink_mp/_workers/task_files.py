@@ -6,15 +6,13 @@ stays open until it has an outcome.
 
 from __future__ import annotations
 
-import os
 import pickle
 from typing import IO, Any
 
-from .._base import memfd
 from .._base.calls import Call
 from .._base.errors import PoolExhaustedError
 from .._base.extension import native
-from .._memory import discovery
+from .._channels import spill
 from .._memory.fallbacks import Fallback, count_fallback
 from .messages import Numbered
 
@@ -23,19 +21,11 @@ class TaskFiles(dict[int, IO[bytes]]):
     """By the task's number."""
 
     def put(self, to: Numbered, parts: list[Any], leases: list[native.Lease]) -> None:
-        name = f"zerolink-task-{os.urandom(8).hex()}"
-        file = open(memfd.create(name), "wb", buffering=0)  # noqa: SIM115
-        try:
-            with open(file.fileno(), "wb", closefd=False) as writer:
-                writer.writelines(pickle.PickleBuffer(part).raw() for part in parts)
-        except BaseException:
-            file.close()
-            raise
-        note = Call(_fetch, f"/proc/{os.getpid()}/fd/{file.fileno()}", name)
+        file, path, name = spill.write_file("task", parts)
         self.drop(to.number)  # that of an earlier try
         self[to.number] = file
         count_fallback(Fallback.item_not_pooled)
-        to.put_pickle([pickle.dumps(note)], leases, None)
+        to.put_pickle([pickle.dumps(Call(_fetch, path, name))], leases, None)
 
     def drop(self, number: int) -> None:
         if (file := self.pop(number, None)) is not None:
@@ -44,11 +34,7 @@ class TaskFiles(dict[int, IO[bytes]]):
 
 
 def _fetch(path: str, name: str) -> Any:
-    try:
-        fd = discovery.reopen(path, lambda link: name in link)
-    except PermissionError:
-        fd = None
-    if fd is None:
+    if (fd := spill.open_file(path, name)) is None:
         raise PoolExhaustedError(
             "cannot receive a task: the pool has no room for it, and the worker cannot open its parent's descriptors. "
             "Raise the limit with zerolink_mp.configure(limit=...) or ZEROLINK_LIMIT."

@@ -16,7 +16,7 @@ from .._channels import spill
 from .._channels.queues import Queue
 from . import lifeline, messages
 
-_SMALL_BYTES = 4096  # so many results of this size can be outstanding only if the parent has sent as many tasks
+_SMALL_BYTES = 4096  # results up to this size need no bound of their own, since the parent bounds the tasks
 
 
 class Duty(NamedTuple):

@@ -12,7 +12,7 @@ from .._base.extension import native
 from .._codec import Owner
 from .._compat import storages, tensors
 from .._memory.fallbacks import Fallback, count_fallback
-from .._tensors import addresses
+from .._tensors import addresses, layouts
 from . import _allocator, _fences, _gpus, _messages, _moving, _progress, _reaper, _segments, _streams, _torch
 from ._messages import Users
 from ._moving import Purpose
@@ -147,7 +147,7 @@ def contains(storage: torch.UntypedStorage) -> bool:
 
 def move_in(item: Item, owner: Owner | None = None, keep_old_buffer: bool = False) -> native.Lease | None:
     """Gives a CUDA storage a block, if it has none. None, and counted, if it must go torch's way."""
-    storage = item.untyped_storage() if isinstance(item, torch.Tensor) else item
+    storage = layouts.storage_of(item)
     if owner is None:
         return _outcome(storage, _place(_users_of([item]), Purpose.send, set()).get(storage), for_send=False)
     message = prepare(owner)

@@ -316,6 +316,7 @@ class Team:
 
 
 def _load(message: native.Lease) -> Any:
+    """A function of its own, so that the profiler can time it."""
     return pickle.loads(message)
 
 
