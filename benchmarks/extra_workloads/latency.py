@@ -10,7 +10,7 @@ from workloads.timing import Effort, Figures, seconds_per_operation
 from workloads.transports import Channel, Transport
 
 
-def _answer(control: Connection, requests: Channel, replies: Channel, payload: NewTensor) -> None:
+def answer(control: Connection, requests: Channel, replies: Channel, payload: NewTensor) -> None:
     get, check = requests.receiver(), payload.checker(requests.bytes_of)
     put, make = replies.sender(), payload.maker()
     for count in orders(control):
@@ -23,7 +23,7 @@ def round_trip(transport: Transport, effort: Effort, size_bytes: int, depth: int
     """A new tensor each way, each checked before the next is made."""
     payload = NewTensor(size_bytes)
     requests, replies = transport.channel(payload, depth), transport.channel(payload, depth)
-    with helper(transport, _answer, requests, replies, payload) as server:
+    with helper(transport, answer, requests, replies, payload) as server:
         put, make = requests.sender(), payload.maker()
         get, check = replies.receiver(), payload.checker(replies.bytes_of)
 

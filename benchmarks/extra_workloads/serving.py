@@ -15,6 +15,8 @@ from workloads.payloads import CorruptMessageError, NewTensor, tensor_bytes
 from workloads.timing import Effort, Figures, seconds_per_operation
 from workloads.transports import Channel, QueueChannel, Transport, Zerolink
 
+from .latency import answer
+
 _TICK_SECONDS = 0.001
 
 
@@ -75,21 +77,12 @@ def broadcast(transport: Any, effort: Effort, size_bytes: int, depth: int, reade
         }
 
 
-def _answer(control: Connection, requests: Channel, replies: Channel, payload: NewTensor) -> None:
-    get, check = requests.receiver(), payload.checker(requests.bytes_of)
-    put, make = replies.sender(), payload.maker()
-    for count in orders(control):
-        for index in range(count):
-            check(get(), index)
-            put(make(index + 1))
-
-
 def loop_round_trip(transport: Transport, effort: Effort, size_bytes: int, depth: int) -> Figures:
     """A new tensor each way, between an asyncio loop and a server that makes blocking calls."""
     payload = NewTensor(size_bytes)
     channels: list[Any] = [transport.channel(payload, depth) for _ in range(2)]
     requests, replies = (_AsyncQueue(each.queue) if isinstance(transport, Zerolink) else each for each in channels)
-    with helper(transport, _answer, requests, replies, payload) as server, asyncio.Runner() as runner:
+    with helper(transport, answer, requests, replies, payload) as server, asyncio.Runner() as runner:
         put, make = requests.async_sender(), payload.maker()
         get, check = replies.async_receiver(), payload.checker(replies.bytes_of)
 

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .._base.extension import native
+
+
+def take_over(inherited: Any) -> int:
+    """The descriptor that a starting child was given, which is to go no further."""
+    os.set_inheritable(end := int(inherited.detach()), False)
+    return end
 
 
 class Reader:

@@ -12,7 +12,7 @@ from .._codec import Owner, register
 from .._memory import family, registry
 from .._memory.pool import MemoryPool
 from . import sent_queues
-from .queues import _UNBOUNDED, Queue
+from .queues import UNBOUNDED, Queue
 
 _KIND = "queue"
 
@@ -72,10 +72,10 @@ def open_queue(name: str, maxsize: int = 0) -> Queue:
             "open_queue() needs the pool, which is off in this process. Run on Linux with the compiled extension and "
             "without ZEROLINK_DISABLE, or connect the programs with multiprocessing.connection."
         )
-    capacity = min(operator.index(maxsize), _UNBOUNDED) if operator.index(maxsize) > 0 else None
+    capacity = min(operator.index(maxsize), UNBOUNDED) if operator.index(maxsize) > 0 else None
     queue = _open(name, capacity)
     if capacity not in (None, found := queue._maxsize):
-        has = f"maxsize={found}" if queue._maxsize != _UNBOUNDED else "no bound"
+        has = f"maxsize={found}" if queue._maxsize != UNBOUNDED else "no bound"
         del queue  # a traceback would keep the name
         raise ValueError(
             f"cannot open the queue {name!r} with maxsize={maxsize}: it exists with {has}. "
@@ -87,7 +87,7 @@ def open_queue(name: str, maxsize: int = 0) -> Queue:
 def rebuild(name: str, maxsize: int, handle: bytes) -> Queue:
     """The name may have lapsed on the way. It then comes back, unless another queue has taken it."""
     if (lease := sent_queues.claim_unless_gone(handle)) is None:
-        return _open(name, maxsize if maxsize != _UNBOUNDED else None)
+        return _open(name, maxsize if maxsize != UNBOUNDED else None)
     if (entry := _entries.get((lease.pool, lease.block))) is None:
         entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (lease, b""))
     is_same = (entry.lease.pool, entry.lease.block) == (lease.pool, lease.block)

@@ -20,11 +20,11 @@ from .._codec import Block, Message, encode_in_parts, routes
 from .._memory.pool import MemoryPool
 from . import bells
 from .claims import Claim
-from .ends import Reader, Writer
+from .ends import Reader, Writer, take_over
 from .reading import Reading, loops_module
 
 _NOT_ASKED: Any = object()
-_UNBOUNDED = 2**31 - 1  # what the standard queue reports
+UNBOUNDED = 2**31 - 1  # what the standard queue reports
 
 
 class _Remains:
@@ -65,7 +65,7 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     _closed_with_backlog = _join_cancelled = False
 
     def __init__(self, maxsize: int = 0, *, ctx: Any = None) -> None:
-        self._maxsize = min(operator.index(maxsize), _UNBOUNDED) if maxsize > 0 else _UNBOUNDED
+        self._maxsize = min(operator.index(maxsize), UNBOUNDED) if maxsize > 0 else UNBOUNDED
         lease = native.new_queue(self._maxsize if maxsize > 0 else None)
         self._open(lease, *os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
 
@@ -74,7 +74,7 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         """The queue in this block, for any process. It has no pipe, so it takes no descriptor and never ends."""
         self = cls.__new__(cls)
         self._open(lease)
-        self._maxsize = min(self._channel.capacity, _UNBOUNDED)
+        self._maxsize = min(self._channel.capacity, UNBOUNDED)
         return self
 
     def _open(self, lease: native.Lease, bell: int = -1, ringer: int = -1) -> None:
@@ -107,25 +107,22 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def __setstate__(self, state: Any) -> None:
         self._maxsize, lease, inherited, reader_closed, self._closed_with_backlog = state
-        pipe = [end.detach() for end in inherited]
-        for end in pipe:
-            os.set_inheritable(end, False)
-        self._open(lease, *pipe)
+        self._open(lease, *map(take_over, inherited))
         self._channel.reader_closed = reader_closed
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if self._closed:
-            raise ValueError(f"Queue {self!r} is closed")
+            raise self._refusal()
         if self._route is _NOT_ASKED:
             self._route = routes.find(self)
         if not block:  # no program expects Full from a queue with no bound, so that waits for a busy pool
-            timeout = None if self._maxsize == _UNBOUNDED else 0
+            timeout = None if self._maxsize == UNBOUNDED else 0
         # put_if_plain() tells by the reference count whether the caller still has `obj`. So give it no second name.
         if self._route is not None or not self._channel.put_if_plain(obj, timeout):
             self._put_pickled(obj, timeout)
 
     def _put_pickled(self, obj: Any, timeout: float | None) -> None:
-        if self._maxsize != _UNBOUNDED:
+        if self._maxsize != UNBOUNDED:
             # Wait before pickling, which can have effects, such as handing out a descriptor, that Full would not undo.
             start = time.monotonic()
             self._channel.wait_for_room(timeout)
@@ -143,7 +140,7 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     async def put_async(self, obj: Any) -> None:
         """As ``put()``, for asyncio. If it is cancelled, it has sent nothing. Do not change `obj` until it returns."""
         if self._closed:
-            raise ValueError(f"Queue {self!r} is closed")
+            raise self._refusal()
         if self._route is _NOT_ASKED:
             self._route = routes.find(self)
         loops = loops_module()
@@ -161,7 +158,7 @@ class Queue(Reading, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         KeyboardInterrupt or SystemExit. Any other way out uses it up.
         """
         if self._closed:
-            raise ValueError(f"Queue {self!r} is closed")
+            raise self._refusal()
         return Claim(self._channel, *self._channel.claim(timeout if block else 0))
 
     def qsize(self) -> int:

@@ -13,7 +13,7 @@ from .._base.extension import lib, native
 from .._codec import Owner, register
 from .._memory import home, loans
 from .._memory.pool import MemoryPool
-from .queues import _UNBOUNDED, Queue
+from .queues import UNBOUNDED, Queue
 
 _Queue = TypeVar("_Queue", bound=Queue)
 
@@ -32,7 +32,7 @@ def _move(queue: Queue, pool: int) -> None:
     """
     if vars(queue).setdefault("_first_move", attempt := object()) is not attempt:
         return  # two at once would each take some of the items
-    new = Queue._over(native.new_queue(queue._maxsize if queue._maxsize != _UNBOUNDED else None, pool))
+    new = Queue._over(native.new_queue(queue._maxsize if queue._maxsize != UNBOUNDED else None, pool))
     taken: list[native.Lease] = []
     try:
         for _ in range(queue.qsize()):

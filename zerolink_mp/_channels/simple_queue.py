@@ -182,10 +182,7 @@ class SimpleQueue(multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
 
     def __setstate__(self, state: Any) -> None:
         lease, *inherited = state
-        pipe = [end.detach() for end in inherited]
-        for end in pipe:
-            os.set_inheritable(end, False)
-        self._open(lease, *pipe)
+        self._open(lease, *map(ends.take_over, inherited))
 
     def get(self) -> Any:
         return self._reader.recv()

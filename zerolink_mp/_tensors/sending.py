@@ -17,7 +17,7 @@ from .._memory.fallbacks import Fallback, count_fallback
 from . import devices, layouts, rebuild
 
 _BASIC = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
-_FEW = 66
+_FEW = 66  # values in one attribute, containers included
 _LARGE_BYTES = 64 << 10
 
 
@@ -145,21 +145,17 @@ def _reduce_dense(owner: Owner, tensor: torch.Tensor) -> Reduced | None:
     return rebuild.strided_tensor, (over, layout, parameter, tensor.requires_grad)
 
 
-def _storage_of(item: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
-    return item.untyped_storage() if isinstance(item, torch.Tensor) else item
-
-
 def _reduce_pooled(owner: Owner, item: torch.Tensor | torch.UntypedStorage, span: tuple[int, int]) -> Reduced | None:
     """Reduces the item's storage, of which the bytes in `span` matter. None if it cannot be in the pool."""
     device = devices.named(name := devices.name_of(item))
-    was_pooled = device.contains(_storage_of(item))
+    was_pooled = device.contains(layouts.storage_of(item))
     if (lease := device.move_in(item, owner)) is None:
         return None
     verify = bool(home().settings().verify)
-    promise = device.order_send(lease, _storage_of(item), owner, wait=verify)
+    promise = device.order_send(lease, layouts.storage_of(item), owner, wait=verify)
     handle = owner.keep(lease, rebuild.seal(device, lease, *span) if verify else b"")
     native.count(lib.ZL_TENSORS_SENT, 1)
-    if was_pooled and not device.was_moved_for(owner, _storage_of(item)):
+    if was_pooled and not device.was_moved_for(owner, layouts.storage_of(item)):
         native.count(lib.ZL_BYTES_NOT_COPIED, span[1] - span[0])
     return rebuild.storage, (handle,) if name == "cpu" else (handle, name, promise)
 
