@@ -297,7 +297,7 @@ bool zl_read_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywor
                        PyObject **found);
 zl_sync_t *zl_sync_of(PyObject *lease);
 int zl_add_type(PyObject *module, PyType_Spec *spec);
-#define ZL_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS, NULL
+#define ZL_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS
 
 /* semlock.c */
 int zl_install_semlocks(PyObject *module);

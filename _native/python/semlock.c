@@ -202,8 +202,7 @@ static PyObject *new_sync(PyObject *Py_UNUSED(module), PyObject *number) {
 int zl_install_semlocks(PyObject *module) {
     static PyMemberDef members[] = {{"_lease", T_OBJECT, offsetof(semlock_t, lease), READONLY, NULL}, {0}};
     static PyMethodDef methods[] = {
-        {"acquire", (PyCFunction)(void (*)(void))acquire, METH_FASTCALL | METH_KEYWORDS,
-         "acquire($self, block=True, timeout=None)\n--\n\n"},
+        {"acquire", ZL_KEYWORDS(acquire), "acquire($self, block=True, timeout=None)\n--\n\n"},
         {"release", (PyCFunction)release, METH_NOARGS, "release($self)\n--\n\n"},
         {"__enter__", (PyCFunction)enter, METH_NOARGS, NULL},
         {"__exit__", ZL_FAST(leave)},

@@ -154,8 +154,7 @@ int zl_install_waits(PyObject *module) {
         {"is_set", (PyCFunction)flag_is_set, METH_NOARGS, "is_set($self)\n--\n\n"},
         {"set", (PyCFunction)flag_set, METH_NOARGS, "set($self)\n--\n\n"},
         {"clear", (PyCFunction)flag_clear, METH_NOARGS, "clear($self)\n--\n\n"},
-        {"wait", (PyCFunction)(void (*)(void))flag_wait, METH_FASTCALL | METH_KEYWORDS,
-         "wait($self, timeout=None)\n--\n\n"},
+        {"wait", ZL_KEYWORDS(flag_wait), "wait($self, timeout=None)\n--\n\n"},
         {0},
     };
     static PyType_Slot flag_slots[] = {

@@ -304,8 +304,7 @@ def test_programs_that_exit_together_leave_no_file(container, shared):
 
 
 def open_block():
-    make = lambda: (_memory.block_with(b"x"), b"")  # noqa: E731
-    support.keep(entry=registry.open_block("thing", "a", lib.ZL_DATA, make))
+    support.keep(entry=registry.open_block("thing", "a", lib.ZL_DATA, lambda: _memory.block_with(b"x")))
     return _memory.pool.MemoryPool(support.kept["entry"].lease.pool)
 
 

@@ -33,11 +33,11 @@ def parent(isolation, monkeypatch):
 
 
 def open_named(name, text=b"new", kind="thing"):
-    return registry.open_block(kind, name, lib.ZL_DATA, lambda: (_memory.block_with(text), text.upper()))
+    return registry.open_block(kind, name, lib.ZL_DATA, lambda: _memory.block_with(text))
 
 
 def contents(entry):
-    return bytes(entry.lease), entry.payload, entry.made
+    return bytes(entry.lease), entry.made
 
 
 def keep_named(name, text=b"new"):
@@ -46,16 +46,16 @@ def keep_named(name, text=b"new"):
 
 
 def test_a_name_outlives_its_killed_maker_and_ends_with_its_last_holder(parent, stranger):
-    assert stranger.call(keep_named, "a", b"first") == (b"first", b"FIRST", True)
+    assert stranger.call(keep_named, "a", b"first") == (b"first", True)
     entry = open_named("a")
     support.kill(stranger.process)
-    assert contents(entry) == contents(open_named("a")) == (b"first", b"FIRST", False)
+    assert contents(entry) == contents(open_named("a")) == (b"first", False)
     assert open_named("a", kind="other").made
     (row,) = registry.listing()
-    assert (row.kind, row.name, row.payload, row.block) == ("thing", "a", b"FIRST", entry.lease.block)
+    assert (row.kind, row.name, row.block) == ("thing", "a", entry.lease.block)
     del entry
     assert list(parent.iterdir()) == []
-    assert contents(open_named("a")) == (b"new", b"NEW", True)
+    assert contents(open_named("a")) == (b"new", True)
 
 
 def hold(entry, ready):
@@ -68,7 +68,7 @@ def test_a_child_keeps_the_name_and_its_kill_leaves_only_litter(parent, quick_ct
     child = support.start(quick_ctx, hold, entry, ready)
     assert ready.wait(support.PATIENCE_S)
     entry.close()
-    assert contents(open_named("a")) == (b"first", b"FIRST", False)
+    assert contents(open_named("a")) == (b"first", False)
     support.kill(child)
     assert registry.listing() == []
     assert list(parent.iterdir()) == []
@@ -110,7 +110,7 @@ def test_racing_programs_get_one_block(parent, fork, usual_path):
     barrier, results = fork.Barrier(4), fork.Queue()
     rivals = [support.start(fork, race, number, barrier, results) for number in range(4)]
     for _ in range(30):
-        texts, _, made = zip(*(results.get(timeout=support.PATIENCE_S) for _ in rivals), strict=True)
+        texts, made = zip(*(results.get(timeout=support.PATIENCE_S) for _ in rivals), strict=True)
         assert len(set(texts)) == 1 and sum(made) == 1
     support.finish(*rivals)
     assert [path for path in parent.iterdir() if path.is_dir()] == []
@@ -138,12 +138,12 @@ def test_a_storm_of_kills_never_blocks_or_splits_a_name(parent, fork):
 
 
 def ring(handle):
-    entry = registry.for_block(native.claim(handle, lib.ZL_DATA), lib.ZL_DATA)
+    entry = registry.for_block(native.claim(handle, lib.ZL_DATA))
     os.write(entry.open_bell()[1], b"!")
 
 
 def test_all_who_have_a_block_get_one_bell(parent, stranger):
-    entry = registry.for_block(_memory.block_with(b"x"), lib.ZL_DATA)
+    entry = registry.for_block(_memory.block_with(b"x"))
     bell, ringer = entry.open_bell()
     assert select.select([bell], [], [], 0)[0] == [] == registry.listing()
     stranger.call(ring, entry.lease.name(b""))
@@ -177,7 +177,7 @@ def test_another_user_cannot_take_the_folders_place(parent, peer, tmp_path, obst
     assert list(usual.iterdir()) == []
     with contextlib.suppress(NotADirectoryError):
         usual.rmdir()  # which must not lead to a second folder
-    assert peer.call(keep_named, "a") == (b"first", b"FIRST", False) and entry.made
+    assert peer.call(keep_named, "a") == (b"first", False) and entry.made
 
 
 def open_as_nobody():

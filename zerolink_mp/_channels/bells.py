@@ -11,7 +11,7 @@ def open_fifo(lease: native.Lease) -> tuple[object, int, bytes, bytes]:
     """What keeps the block's FIFO in place, a descriptor for it, and its path: the shared folder's, and the rest."""
     from .._memory import registry
 
-    entry = registry.for_block(lease, lease.kind)
+    entry = registry.for_block(lease)
     ends = entry.open_bell()
     try:
         path = os.readlink(link := b"/proc/self/fd/%d" % ends[0])

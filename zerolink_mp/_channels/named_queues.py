@@ -47,7 +47,7 @@ def _named(name: str, lease: native.Lease, entry: registry.Entry | None) -> Name
 
 
 def _open(name: str, capacity: int | None) -> NamedQueue:
-    entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (native.new_queue(capacity), b""))
+    entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: native.new_queue(capacity))
     # Each client takes back the records of those that have gone, so that the table of members stays short.
     lib.zl_sweep(MemoryPool(entry.lease.pool).c, False)
     return _named(name, entry.lease, entry)
@@ -89,7 +89,7 @@ def rebuild(name: str, maxsize: int, handle: bytes) -> Queue:
     if (lease := sent_queues.claim_unless_gone(handle)) is None:
         return _open(name, maxsize if maxsize != UNBOUNDED else None)
     if (entry := _entries.get((lease.pool, lease.block))) is None:
-        entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: (lease, b""))
+        entry = registry.open_block(_KIND, name, lib.ZL_QUEUE, lambda: lease)
     is_same = (entry.lease.pool, entry.lease.block) == (lease.pool, lease.block)
     return _named(name, lease, entry if is_same else None)
 

@@ -38,7 +38,7 @@ class Topic:
                 "Topic needs zerolink_mp's memory pool, which is off in this process. "
                 "Unset ZEROLINK_DISABLE, or run `zerolink doctor` to see why the pool is off."
             )
-        entry = None if name is None else registry.open_block("topic", name, lib.ZL_TOPIC, lambda: (_new_topic(), b""))
+        entry = None if name is None else registry.open_block("topic", name, lib.ZL_TOPIC, _new_topic)
         self.__setstate__((_new_topic() if entry is None else entry.lease, entry))
 
     def __getstate__(self) -> Any:

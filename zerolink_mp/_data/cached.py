@@ -55,7 +55,7 @@ class _Store:
             return Samples(new_table(length, limit_bytes))
         from .._memory import registry
 
-        entry = registry.open_block("cache", name, lib.ZL_SAMPLES, lambda: (new_table(length, limit_bytes), b""))
+        entry = registry.open_block("cache", name, lib.ZL_SAMPLES, lambda: new_table(length, limit_bytes))
         if (known := Samples(entry.lease).length) != length:
             del entry  # or the traceback would keep the name taken
             raise ValueError(

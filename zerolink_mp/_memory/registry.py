@@ -26,7 +26,6 @@ _PATIENCE_SECONDS = 5
 class Row(NamedTuple):
     kind: str
     name: str
-    payload: bytes
     block: int
     pool_id: int
     generation: int
@@ -35,10 +34,9 @@ class Row(NamedTuple):
 class Entry:
     """A lease on a named block, and a stake in its name. Both pass to forked and spawned children."""
 
-    def __init__(self, record: Record, lease: native.Lease, block_kind: int, stake: Stake, made: bool) -> None:
-        self.kind, self.name, self.payload = record.kind, record.name, record.payload
-        self._stake, self._record, self._block_kind = stake, record, block_kind
-        self.lease, self.made = lease, made
+    def __init__(self, record: Record, lease: native.Lease, stake: Stake, made: bool) -> None:
+        self.name, self.lease, self.made = record.name, lease, made
+        self._stake, self._record = stake, record
 
     def open_bell(self) -> tuple[int, int]:
         """New read and write ends of the name's FIFO. Neither blocks, and the caller must close them."""
@@ -55,7 +53,7 @@ class Entry:
         handle = self.lease.offer(b"", None)
         arguments.end_with_process(context.get_spawning_popen(), [handle])
         inherited = reduction.DupFd(self._stake.fd) if self._stake.fd >= 0 else None
-        return _inherit, (self._record, handle, self._block_kind, self._stake.parent, self._stake.file, inherited)
+        return _inherit, (self._record, handle, self.lease.kind, self._stake.parent, self._stake.file, inherited)
 
 
 def _inherit(record: Record, handle: bytes, block_kind: int, parent: str, file: str, inherited: Any) -> Entry:
@@ -63,7 +61,7 @@ def _inherit(record: Record, handle: bytes, block_kind: int, parent: str, file: 
     if inherited is not None:
         stake.adopt(inherited.detach())
         os.set_inheritable(stake.fd, False)
-    return Entry(record, lease, block_kind, stake, False)
+    return Entry(record, lease, stake, False)
 
 
 def _pool_fd(lease: native.Lease) -> int:
@@ -84,16 +82,16 @@ def _claim(found: Found, block_kind: int) -> native.Lease:
         return native.claim(found.record.handle, block_kind)
 
 
-def _open(kind: str, name: str, block_kind: int, make: Callable[[], tuple[native.Lease, bytes]]) -> Entry:
+def _open(kind: str, name: str, block_kind: int, make: Callable[[], native.Lease]) -> Entry:
     made, failing, failing_since = None, None, 0.0
     stake = Stake.for_name(kind, name)
     try:
         while True:
             if (found := name_files.read(kind, name)) is None:
-                lease, payload = made = made or make()
-                record = Record(name_files.own_realm(), kind, name, lease.name(b""), payload)
+                lease = made = made or make()
+                record = Record(name_files.own_realm(), kind, name, lease.name(b""), b"")
                 if stake.put(record, _pool_fd(lease), replace=False) is None:
-                    return Entry(record, lease, block_kind, stake, True)
+                    return Entry(record, lease, stake, True)
                 continue
             try:
                 lease = _claim(found, block_kind)
@@ -105,14 +103,14 @@ def _open(kind: str, name: str, block_kind: int, make: Callable[[], tuple[native
                 time.sleep(0.001)
                 continue
             if stake.join(found.record, _pool_fd(lease)):
-                return Entry(found.record, lease, block_kind, stake, False)
+                return Entry(found.record, lease, stake, False)
     except BaseException:
         stake.close()  # a traceback would keep it
         raise
 
 
-def open_block(kind: str, name: str, block_kind: int, make: Callable[[], tuple[native.Lease, bytes]]) -> Entry:
-    """The block that has this name. If there is none, `make` gives a new one, and a payload to be kept beside it.
+def open_block(kind: str, name: str, block_kind: int, make: Callable[[], native.Lease]) -> Entry:
+    """The block that has this name. If there is none, `make` gives a new one.
 
     Of programs that make one at the same time, one wins, and the others get its block in place of their own.
     """
@@ -122,17 +120,17 @@ def open_block(kind: str, name: str, block_kind: int, make: Callable[[], tuple[n
         raise explain(error, f"open the {kind} {name!r}", "Close some, or raise ulimit -n.") from None
 
 
-def for_block(lease: native.Lease, block_kind: int) -> Entry:
+def for_block(lease: native.Lease) -> Entry:
     """The one entry that all who have a lease on this block can find, whether or not it has a name."""
     _, pool_id, generation = handles.block_of(lease.name(b""))
-    return open_block(_UNNAMED, f"{pool_id:016x}.{generation}", block_kind, lambda: (lease, b""))
+    return open_block(_UNNAMED, f"{pool_id:016x}.{generation}", lease.kind, lambda: lease)
 
 
 def listing() -> list[Row]:
     """The standing names. This joins no pool."""
     realm = name_files.own_realm()
     return sorted(
-        Row(record.kind, record.name, record.payload, *handles.block_of(record.handle))
+        Row(record.kind, record.name, *handles.block_of(record.handle))
         for record in name_files.records(folder.parent())
         if record.realm == realm and record.kind != _UNNAMED
     )

@@ -28,9 +28,7 @@ def _try_a_name() -> str | None:
     """What went wrong, if anything."""
     name = os.urandom(8).hex()
     try:
-        entries = [
-            registry.open_block("trial", name, lib.ZL_DATA, lambda: (_memory.block_with(b"x"), b"")) for _ in "ab"
-        ]
+        entries = [registry.open_block("trial", name, lib.ZL_DATA, lambda: _memory.block_with(b"x")) for _ in "ab"]
         for end in entries[0].open_bell():
             os.close(end)
     except OSError as error:
