@@ -18,6 +18,7 @@ import uuid
 from multiprocessing import forkserver, resource_sharer, resource_tracker
 from pathlib import Path
 
+import parts
 import psutil
 import pytest
 import pytest_forked
@@ -48,6 +49,7 @@ pytest_forked.serialize_report = serialize_report
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests at full scale (minutes, 10 GiB of memory)")
+    parser.addoption("--part", choices=parts.NAMES, help="run only this part of the tests (see tests/parts.py)")
 
 
 def take_private_dev_shm():
@@ -61,6 +63,7 @@ def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored, and every child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: runs at full scale; skipped without --slow")
+    config.addinivalue_line("markers", "long: takes seconds, and so is left out of --part quick")
     config.addinivalue_line("markers", "isolated: runs in a fork of its own, with a fresh pool and the leak checks")
     config.addinivalue_line("markers", "watchdog(seconds): the time limit of an isolated test")
 
@@ -79,6 +82,9 @@ def time_limit_s(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        config.hook.pytest_deselected(items=[item for item in items if not parts.includes(part, item)])
+        items[:] = [item for item in items if parts.includes(part, item)]
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))

@@ -82,6 +82,7 @@ def test_disabled_package_behaves_as_torch_and_keeps_its_own_calls():
         import zerolink_mp as mp
 
         assert ForkingPickler._extra_reducers[torch.Tensor] is torch.multiprocessing.reductions.reduce_tensor
+        mp.set_start_method("fork")
         queue, tensor = mp.Queue(), torch.zeros(3)
         assert type(queue).put is multiprocessing.queues.Queue.put
         child = mp.get_context("fork").Process(target=lambda: queue.get().add_(1))

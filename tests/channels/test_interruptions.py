@@ -189,6 +189,7 @@ def repeated_in_a_thread(step):
         running.result()
 
 
+@pytest.mark.long
 def test_child_forked_while_a_thread_allocates_keeps_all_that_it_inherited(fork):
     sys.setswitchinterval(1e-5)
     queue, slots, turns = mp.Queue(), [None] * 8, [0]

@@ -356,6 +356,7 @@ def footprint(process):
 
 
 @pytest.mark.parametrize("clients", [42, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_a_server_does_not_grow_as_clients_come_and_go(fork, name, clients):
     def come_and_go(count):
         for number in range(count):
@@ -376,6 +377,7 @@ def test_a_server_does_not_grow_as_clients_come_and_go(fork, name, clients):
 
 
 @pytest.mark.parametrize("clients", [70, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_a_server_holds_the_requests_of_many_clients_at_once(fork, name, clients):
     with Peer(fork) as keeper:
         keeper.call(open_and_keep, name)

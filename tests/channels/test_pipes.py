@@ -7,6 +7,7 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import BufferTooShort, reduction
 from multiprocessing.connection import Connection
@@ -168,10 +169,11 @@ def hand_out_the_descriptor_and_die(reader, carrier):
 def test_items_outlast_the_death_of_a_reader_that_has_handed_out_its_descriptor(fork):
     (reader, writer), (near, far) = fork.Pipe(), fork.Pipe()
     writer.send(bytes(MIB))
-    finish(start(fork, hand_out_the_descriptor_and_die, reader, far), exitcode=-9)
-    reader.close()
-    mp.empty_cache()
+    child = start(fork, hand_out_the_descriptor_and_die, reader, far)
     with Connection(reduction.recv_handle(near)) as plain:
+        finish(child, exitcode=-9)
+        reader.close()
+        mp.empty_cache()
         assert plain.recv() == bytes(MIB)
 
 
@@ -209,14 +211,20 @@ def test_writer_that_is_ahead_sees_its_reader_shut_down():
 
 def test_descriptors_still_cross_between_items():
     (near, far), (one, other) = mp.Pipe(), socket.socketpair()
-    with one, other:
+
+    def send():
+        """In a thread, because from Python 3.14 send_handle() waits for an answer."""
         near.send(bytes(MIB))
         reduction.send_handle(near, one.fileno(), os.getpid())
         near.send("after")
+
+    with one, other:
+        (sender := threading.Thread(target=send)).start()
         assert len(far.recv()) == MIB
         with socket.socket(fileno=reduction.recv_handle(far)) as copy:
             copy.send(b"hello")
         assert (other.recv(5), far.recv()) == (b"hello", "after")
+        sender.join()
 
 
 @pytest.mark.parametrize("carrier", ["Queue", "Pipe"])

@@ -37,6 +37,7 @@ def with_tensors(tree):
     return torch.tensor(tree) if isinstance(tree, range) else tree
 
 
+@pytest.mark.long
 def test_any_plain_tree_arrives_equal():
     queue = mp.Queue()
 

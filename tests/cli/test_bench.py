@@ -45,6 +45,7 @@ def test_json_has_both_sides_and_their_ratio_without_numpy(tmp_path):
     assert 1 <= power_of_two["medians"]["zerolink_mp"] < 2
 
 
+@pytest.mark.long
 def test_no_speedup_is_reported_off_the_c_path(monkeypatch, capsys):
     monkeypatch.setenv("ZEROLINK_DISABLE", "1")
     assert main(["bench", "--quick", "--rows", "queue-4k"]) == 1
@@ -65,6 +66,7 @@ def test_torch_is_not_measured_in_a_process_that_imported_us():
         Torch().audit_run()
 
 
+@pytest.mark.long
 def test_a_failing_sender_is_reported_instead_of_awaited(tmp_path):
     (tmp_path / "broken.py").write_text(
         "from workloads.queues import stream\n"
@@ -94,7 +96,7 @@ def test_the_receiver_notices_a_stale_or_short_message():
             check(message, index)
 
 
-def test_rounds_interleave_and_give_medians(monkeypatch):
+def test_rounds_interleave_and_give_medians():
     order = []
     seconds = {TORCH: iter([90.0, 10.0, 20.0]), OURS: iter([1.0, 9.0, 2.0])}
 
@@ -102,8 +104,7 @@ def test_rounds_interleave_and_give_medians(monkeypatch):
         order.extend(entrants)
         return [(entrant, {"seconds": next(seconds[entrant])}) for entrant in entrants]
 
-    monkeypatch.setattr(runner, "_run_heat", run_heat)
-    (result,) = runner.run_plan(plan_of(STREAMS[:1], rounds=3))
+    (result,) = runner.run_plan(plan_of(STREAMS[:1], rounds=3), run_heat)
     assert order == [TORCH, OURS, OURS, TORCH, TORCH, OURS]
     assert result.speedup == 10
 

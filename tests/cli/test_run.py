@@ -94,6 +94,7 @@ def test_it_installs_at_the_first_need_and_after_the_programs_own_settings(launc
         os.environ["OMP_NUM_THREADS"] = "1"
         {first}
         torch = sys.modules["torch"]
+        torch.multiprocessing.set_start_method("fork", force=True)
         print(*(type(made).__module__.split(".")[0] for made in (
             iter(torch.utils.data.DataLoader([1], num_workers=1)), Queue(), torch.multiprocessing.Lock()
         )), torch.get_num_threads(), type(torch.__loader__).__name__)
@@ -124,6 +125,7 @@ def test_with_the_pool_off_the_program_runs_the_standard_way(launch, monkeypatch
     program = """
         import multiprocessing, torch
 
+        multiprocessing.set_start_method("fork")
         print(type(multiprocessing.Queue()).__module__, *torch.utils.data.DataLoader([1], num_workers=1))
     """
     assert outcome(launch(program)) == (0, "multiprocessing.queues tensor([1])\n", "")

@@ -149,7 +149,7 @@ def test_object_that_cannot_be_pickled_is_not_walked_for_each_tensor(carry):
 
 def test_attribute_that_is_nested_too_deeply_takes_no_other_with_it():
     deep = None
-    for _ in range(20_000):
+    for _ in range(200_000):  # from Python 3.14 the limit is the stack's size
         deep = [None, deep]
     got = send_to_self(tensor_with(first=[deep], second=[deep], fine=[[None]]))
     assert vars(got) == {"fine": [[None]]}

@@ -18,6 +18,7 @@ with warnings.catch_warnings(record=True) as caught:
     import zerolink_mp as mp
     from zerolink_mp._cli import main
 
+    mp.set_start_method("fork")
     queue = mp.Queue()
 
     def sent(item):

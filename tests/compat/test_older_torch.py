@@ -62,7 +62,8 @@ def test_a_send_in_the_middle_of_another_leaves_it_its_shape(monkeypatch):
 
     monkeypatch.setattr(storages, "any_dlpack", storages.dlpack_capsules)
     host.Host()
-    queue, outer, inner = mp.Queue(), mp.empty(4, 6), mp.empty(2, 3)
+    # Torch is asked about a view, where an ordinary tensor's fields are just read.
+    queue, outer, inner = mp.Queue(), mp.empty(24).view(4, 6), mp.empty(6).view(2, 3)
     with Interrupting():
         queue.put(outer)
     assert [queue.get_nowait().shape for _ in range(queue.qsize())] == [(2, 3), (4, 6)]

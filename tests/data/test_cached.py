@@ -409,6 +409,7 @@ def test_with_the_pool_off_each_read_is_made_anew():
         import torch
         import zerolink_mp as mp
 
+        mp.set_start_method("fork")
         cached = mp.CachedDataset([torch.zeros(1)], "1G", transform=lambda sample: sample.add_(1), name="off")
         print(cached[0].item(), cached[0].item(), *torch.utils.data.DataLoader(cached, num_workers=1))
     """

@@ -110,6 +110,7 @@ def test_torchs_iterator_is_the_counted_fallback():
 def test_while_the_pool_is_off_it_is_torchs_and_use_pool_does_nothing():
     source = """
         import torch, zerolink_mp as mp
+        mp.set_start_method("fork")
         with mp.use_pool():
             print(torch.ones(1 << 16).is_shared(), [int(batch) for batch in mp.DataLoader(range(3), num_workers=1)])
     """

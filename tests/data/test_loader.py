@@ -101,6 +101,7 @@ def collate_and_describe(names):
     return names[0], [describe(tensor) for tensor in (batch if isinstance(batch, list) else [batch])]
 
 
+@pytest.mark.long
 def test_the_hook_collates_as_torch_does(fork):
     options = {"num_workers": 1, "collate_fn": collate_and_describe}
     expected = dict(load(list(SAMPLES), fork, worker_init_fn=None, **options))

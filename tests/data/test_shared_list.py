@@ -217,6 +217,7 @@ WITHOUT_THE_POOL = """
 
 
 @pytest.mark.parametrize(("platform", "disable"), [("linux", "1"), ("darwin", "0")])
+@pytest.mark.long
 def test_without_the_pool_it_works_and_names_are_refused(platform, disable):
     result, *errors = support.run_script(WITHOUT_THE_POOL, platform, env={"ZEROLINK_DISABLE": disable}).splitlines()
     assert result == "(49995000, 9999, [5, 6])"

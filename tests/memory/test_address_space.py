@@ -47,6 +47,7 @@ def double(tensor):
     return mp.share(tensor * 2), mapped_bytes()
 
 
+@pytest.mark.long
 def test_capped_worker_does_not_map_what_others_use(quick_ctx):
     with Peer(quick_ctx) as worker:
         worker.call(cap, 300 * MIB)
@@ -57,6 +58,7 @@ def test_capped_worker_does_not_map_what_others_use(quick_ctx):
     assert mapped < 256 * MIB
 
 
+@pytest.mark.long
 def test_forked_child_maps_only_what_it_inherits(fork):
     cached, inherited = mp.empty(GIB, dtype=torch.uint8), mp.empty(5 * MIB).fill_(3)
     del cached

@@ -431,6 +431,7 @@ FAMILY = """
 """
 
 
+@pytest.mark.long
 def test_a_pools_file_outlasts_the_children_and_nothing_outlasts_the_program(shared):
     assert support.run_script(FAMILY, env={"ZEROLINK_DIR": str(shared)}) == "[5.0, 5.0, 5.0] 1"
     assert list(shared.iterdir()) == []

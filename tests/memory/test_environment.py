@@ -41,6 +41,7 @@ def test_batches_larger_than_dev_shm_arrive():
         import torch
         import zerolink_mp as mp
 
+        mp.set_start_method("fork")
         rows = [torch.tensor(float(i)).expand(9 << 20) for i in range(6)]
         loader = torch.utils.data.DataLoader(rows, 2, num_workers=1, worker_init_fn=mp.worker_init_fn, timeout=40)
         batches = list(loader)

@@ -133,6 +133,7 @@ class Family(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_any_sequence_of_operations_keeps_the_invariants(examples):
     options = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(Family, settings=settings(max_examples=examples, stateful_step_count=60, **options))

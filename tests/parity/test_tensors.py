@@ -44,6 +44,7 @@ def test_every_kind_crosses_a_queue_and_comes_back(fork):
     finish(child)
 
 
+@pytest.mark.long
 def test_jagged_tensor_arrives_intact(fork):
     # Apart from the other kinds, because each process that sees one imports torch's compiler.
     jagged = torch.nested.nested_tensor([grid(), grid()[:2]], layout=torch.jagged)

@@ -120,7 +120,7 @@ def test_the_last_view_keeps_the_block():
 def test_other_arrays_still_take_the_short_way_afterwards():
     mp.empty_array(1)
     assert not by_queue(mp.Queue(), np.ones(MIB)).flags.owndata  # it is over the one copy that unpickling makes
-    assert by_queue(mp.Queue(), np.ones(3)).flags.owndata
+    assert by_queue(mp.Queue(), np.ones(3)).flags.owndata == pickle.loads(pickle.dumps(np.ones(3))).flags.owndata
 
 
 @pytest.mark.parametrize("shape", [3, np.int8(3), (), [2, 3], (2, 0), np.array([1, 2])], ids=repr)

@@ -78,6 +78,7 @@ def pools_mapped():
     return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/memfd:zerolink" in line}
 
 
+@pytest.mark.long
 def test_an_unrelated_program_attaches_and_outlives_the_publisher(name):
     reader = """
         import sys, zerolink_mp as mp

@@ -87,6 +87,7 @@ def test_a_module_gives_the_same_outputs_and_stays_tied(name, writable):
     assert attached[0].weight.grad.equal(model[0].weight.grad)
 
 
+@pytest.mark.long
 def test_a_state_dict_can_be_assigned_to_a_module_without_a_copy(name):
     model, tokens = tied_model(), torch.arange(10)
     with mp.publish(name, model.state_dict()):

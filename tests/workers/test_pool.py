@@ -4,6 +4,7 @@ import functools
 import itertools
 import multiprocessing.pool
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -409,7 +410,8 @@ def test_very_large_buffers_arrive_as_private_copies_of_their_own_types(fork):
         arrived, first, frozen_raw, second, tensor = pool.apply(echo, ((arrays, raw, bytes(raw), raw, torch.ones(3)),))
         assert np.array_equal(pool.apply(echo, (numbers,)), numbers)
     for got, sent in zip(arrived, arrays, strict=True):
-        assert (type(got), got.flags.f_contiguous, got.flags.writeable) == (type(sent), sent.flags.f_contiguous, True)
+        assert (type(got), got.flags.f_contiguous) == (type(sent), sent.flags.f_contiguous)
+        assert got.flags.writeable == pickle.loads(pickle.dumps(sent)).flags.writeable
         assert np.array_equal(got, sent)
     assert (type(first), type(frozen_raw), first is second, first == raw == frozen_raw) == (
         bytearray,

@@ -132,8 +132,9 @@ def _try_to_make(parent: str) -> None:
     except FileExistsError:
         os.mkdir(path := f"{_usual_path(parent)}-{os.urandom(8).hex()}", 0o700)
     if (fd := _open_if_ours(path, False)) is None:
-        if os.path.lexists(path) and _remove(path):
-            raise PermissionError(errno.EPERM, "its file system gives new files to another user")
+        with contextlib.suppress(FileNotFoundError):  # a rival may have removed it, and another made it again
+            if os.lstat(path).st_uid != os.geteuid() and _remove(path):
+                raise PermissionError(errno.EPERM, "its file system gives new files to another user")
         return
     try:
         # A rival that has files and is not ready was not made by this code, or its mode has been changed since.
