@@ -9,7 +9,7 @@ import inspect
 import types
 import zlib
 
-NAMES = "quick", "long", "sample"
+NAMES = "all", "quick", "long", "sample"
 _SAMPLED_ONE_IN = 10
 _SIGNS_OF_AN_INTERPRETER = {"executable", "spawn"}
 
@@ -48,4 +48,4 @@ def _is_long(item):
 def includes(part, item):
     if not _is_long(item):
         return part != "long"
-    return part == "long" or (part == "sample" and zlib.crc32(item.name.encode()) % _SAMPLED_ONE_IN == 0)
+    return part in ("all", "long") or (part == "sample" and zlib.crc32(item.name.encode()) % _SAMPLED_ONE_IN == 0)
