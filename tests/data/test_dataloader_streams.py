@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import die
+from support import die, wait_until_asleep
 from torch.utils.data import IterableDataset
 
 import zerolink_mp as mp
@@ -153,7 +153,11 @@ def test_a_stateless_stream_that_dies_before_its_first_sample_raises():
 
 
 def test_a_stateless_stream_needs_no_worker_after_its_end():
-    assert epochs(mp.DataLoader, Stateless(), (12,)) == epochs(torch.utils.data.DataLoader, Stateless())
+    batches = iter(mp.DataLoader(Stateless(), 4, num_workers=2, multiprocessing_context="fork"))
+    seen = [next(batches).tolist() for _ in range(12)]
+    wait_until_asleep(batches._workers[0].pid)  # so it has said that its share is over
+    kill_worker(batches, 0)
+    assert seen + list(batches) == epochs(torch.utils.data.DataLoader, Stateless(), count=1)[:-1]
 
 
 class OrderNotInState(Counting):

@@ -45,7 +45,8 @@ def test_batches_larger_than_dev_shm_arrive():
         rows = [torch.tensor(float(i)).expand(9 << 20) for i in range(6)]
         loader = torch.utils.data.DataLoader(rows, 2, num_workers=1, worker_init_fn=mp.worker_init_fn, timeout=40)
         batches = list(loader)
-        print(shutil.disk_usage("/dev/shm").total >> 20, batches[0].nbytes >> 20, os.listdir("/dev/shm"))
+        files = [name for name in os.listdir("/dev/shm") if not name.startswith("__KMP")]  # those are OpenMP's
+        print(shutil.disk_usage("/dev/shm").total >> 20, batches[0].nbytes >> 20, files)
         print([(int(batch.min()), int(batch.max())) for batch in batches])
     """
     assert run_script(program, prefix=with_private_shm("64m")) == "64 72 []\n[(0, 1), (2, 3), (4, 5)]"
