@@ -41,12 +41,14 @@ def wait_until(condition, timeout=PATIENCE_S, *, describe=None):
     return result
 
 
-def wait_until_asleep(pid):
+def wait_until_asleep(pid, or_ended=False):
     """Wait until a process or thread has been seen asleep several times running, as in a blocking call."""
     streak = 0
 
     def settled():
         nonlocal streak
+        if or_ended and not is_running(pid):
+            return True
         streak = streak + 1 if psutil.Process(pid).status() == psutil.STATUS_SLEEPING else 0
         return streak >= 10
 

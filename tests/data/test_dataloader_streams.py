@@ -155,7 +155,7 @@ def test_a_stateless_stream_that_dies_before_its_first_sample_raises():
 def test_a_stateless_stream_needs_no_worker_after_its_end():
     batches = iter(mp.DataLoader(Stateless(), 4, num_workers=2, multiprocessing_context="fork"))
     seen = [next(batches).tolist() for _ in range(12)]
-    wait_until_asleep(batches._workers[0].pid)  # so it has said that its share is over
+    wait_until_asleep(batches._workers[0].pid, or_ended=True)  # so it has said that its share is over
     kill_worker(batches, 0)
     assert seen + list(batches) == epochs(torch.utils.data.DataLoader, Stateless(), count=1)[:-1]
 
