@@ -50,6 +50,7 @@ pytest_forked.serialize_report = serialize_report
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests at full scale (minutes, 10 GiB of memory)")
     parser.addoption("--part", choices=parts.NAMES, help="run only this part of the tests (see tests/parts.py)")
+    parser.addoption("--thin", default="", help="folders, with commas between, of which --part sample takes few tests")
 
 
 def take_private_dev_shm():
@@ -83,8 +84,9 @@ def time_limit_s(item):
 
 def pytest_collection_modifyitems(config, items):
     if part := config.getoption("--part"):
-        config.hook.pytest_deselected(items=[item for item in items if not parts.includes(part, item)])
-        items[:] = [item for item in items if parts.includes(part, item)]
+        included = {item: parts.includes(part, item, config.getoption("--thin").split(",")) for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not included[item]])
+        items[:] = filter(included.get, items)
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))

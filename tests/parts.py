@@ -2,7 +2,8 @@
 
 A test is long if it is marked so, is a storm of kills, or starts a new interpreter, which takes seconds to import
 torch. Those are about one test in eight, and take most of the time. `quick` is all the others, and `long` just those.
-`sample` is the quick tests and a fixed few of the long ones.
+`sample` is for a run on other versions. It has the quick tests and a fixed few of the long ones, but also only a few
+from the folders that `--thin` names.
 """
 
 import inspect
@@ -10,7 +11,7 @@ import types
 import zlib
 
 NAMES = "all", "quick", "long", "sample"
-_SAMPLED_ONE_IN = 10
+_LONG_ONE_IN, _THIN_ONE_IN = 20, 5
 _SIGNS_OF_AN_INTERPRETER = {"executable", "spawn"}
 
 
@@ -45,7 +46,8 @@ def _is_long(item):
     )
 
 
-def includes(part, item):
-    if not _is_long(item):
-        return part != "long"
-    return part in ("all", "long") or (part == "sample" and zlib.crc32(item.name.encode()) % _SAMPLED_ONE_IN == 0)
+def includes(part, item, thin_folders):
+    if part != "sample":
+        return part == "all" or _is_long(item) == (part == "long")
+    one_in = _LONG_ONE_IN if _is_long(item) else _THIN_ONE_IN if item.path.parent.name in thin_folders else 1
+    return zlib.crc32(item.name.encode()) % one_in == 0
