@@ -10,7 +10,7 @@
 enum {
     RECHECK_NS = 50 * 1000 * 1000, /* we may never be woken, if a process is killed at the wrong moment */
     SPIN_NS = 150 * 1000,
-    LINGER_NS = 60 * 1000,
+    LINGER_NS = 250 * 1000,
     POLL_NS = 20 * 1000,
     POLLS_PER_CLOCK = 32,
     LONE_YIELD_NS = 2000,

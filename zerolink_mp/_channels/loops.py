@@ -271,6 +271,8 @@ async def _pack_in_thread(channel: native.Channel, obj: object, message: _Messag
 
     try:
         if (pickle := await _in_thread(pack)) is not None:
+            if old_buffers:  # while the kernel takes them back, starting the next copy's thread would stall the loop
+                await _in_thread(functools.partial(kinds.free_buffers, old_buffers))
             return pickle
         message.leases.clear()
         return await _in_thread(functools.partial(native.new_message, channel.lease, encode_in_parts(obj, message)))
