@@ -50,7 +50,7 @@ pytest_forked.serialize_report = serialize_report
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests at full scale (minutes, 10 GiB of memory)")
     parser.addoption("--part", choices=parts.NAMES, help="run only this part of the tests (see tests/parts.py)")
-    parser.addoption("--thin", default="", help="folders, with commas between, of which --part sample takes few tests")
+    parser.addoption("--thin", default="", help="folders, with commas between, of which --part takes few tests")
 
 
 def take_private_dev_shm():

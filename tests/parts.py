@@ -2,8 +2,9 @@
 
 A test is long if it is marked so, is a storm of kills, or starts a new interpreter, which takes seconds to import
 torch. Those are about one test in eight, and take most of the time. `quick` is all the others, and `long` just those.
-`sample` is for a run on other versions. It has the quick tests and a fixed few of the long ones, but also only a few
-from the folders that `--thin` names.
+`sample` is for a run on other versions: the quick tests, and a fixed few of the long ones.
+
+`--thin` names folders of which to take only a fixed few. In the long part that thins just a test's variants.
 """
 
 import inspect
@@ -47,7 +48,12 @@ def _is_long(item):
 
 
 def includes(part, item, thin_folders):
-    if part != "sample":
-        return part == "all" or _is_long(item) == (part == "long")
-    one_in = _LONG_ONE_IN if _is_long(item) else _THIN_ONE_IN if item.path.parent.name in thin_folders else 1
-    return zlib.crc32(item.name.encode()) % one_in == 0
+    def is_one_in(count):
+        return zlib.crc32(item.name.encode()) % count == 0
+
+    is_spared = item.path.parent.name not in thin_folders or is_one_in(_THIN_ONE_IN)
+    if part == "sample":
+        return is_one_in(_LONG_ONE_IN) if _is_long(item) else is_spared
+    if part == "long":
+        return _is_long(item) and (is_spared or not hasattr(item, "callspec"))
+    return part == "all" or not _is_long(item)

@@ -222,7 +222,7 @@ def allow_growth(more_bytes: int, refusal_counter: int, /) -> None:
     """Those allocators may grow the pool to what it uses now and `more_bytes`. They count each refusal."""
 
 def lease_born_at(address: int, /) -> Lease | None: ...
-def wrap_allocator(allocator: int, pointer_offset: int, /) -> int:
+def wrap_allocator(allocator: int, pointer_offset: int, table_bytes: int, /) -> int:
     """The address of our allocator for torch, which passes on to the given one."""
 
 def bind_numpy(api: object, array_type: type, /) -> None: ...

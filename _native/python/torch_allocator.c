@@ -20,6 +20,7 @@ typedef struct methods {
     void *is_simple_data_ptr;
     deleter_t *(*raw_deleter)(void *self);
     void *copy_data;
+    void *allocation_stream_info; /* only in a newer torch */
 } methods_t;
 
 typedef struct table {
@@ -54,11 +55,12 @@ const void *zl_born_memory(uintptr_t storage) {
 
 static PyObject *wrap_allocator(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long address;
-    if (!PyArg_ParseTuple(args, "Kn", &address, &pointer_offset)) return NULL;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(args, "Knn", &address, &pointer_offset, &table_bytes)) return NULL;
     if (!torchs) {
         torchs = (const methods_t **)(uintptr_t)address;
         torchs_deleter = (*torchs)->raw_deleter(torchs);
-        memcpy(&table, (const char *)*torchs - offsetof(table_t, methods), sizeof table);
+        memcpy(&table, (const char *)*torchs - offsetof(table_t, methods), zl_min(sizeof table, (uint64_t)table_bytes));
         table.methods.allocate = allocate;
         table.methods.raw_deleter = raw_deleter;
     }

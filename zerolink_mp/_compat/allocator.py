@@ -33,7 +33,9 @@ def host_allocator() -> Callable[[], bool] | None:
     default, offset = get_default(), storages.pointer_offset(fields)
 
     table = ctypes.c_uint64.from_address(default).value
-    expect(_size_of_symbol(table) == 8 * (2 + _METHODS), f"an allocator has {_METHODS} methods")
+    table_bytes = _size_of_symbol(table)
+    # Torch 2.16 has one more at the end, which only tells a GPU allocation's stream.
+    expect(table_bytes // 8 - 2 in (_METHODS, _METHODS + 1), f"an allocator has {_METHODS} methods, or one more")
     methods = (ctypes.c_uint64 * _METHODS).from_address(table)
     landmark = ctypes.cast(library["_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE"], ctypes.c_void_p).value
     expect(methods[3] == landmark, "is_simple_data_ptr is an allocator's fourth method")
@@ -42,7 +44,7 @@ def host_allocator() -> Callable[[], bool] | None:
     raw_deleter = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(methods[4])(default)
     expect(deleter == raw_deleter and device & 0xFFFF == 0xFF00, "a pointer has a deleter, its argument and a device")
     expect(context == ctypes.c_uint64.from_address(scratch._cdata + offset).value, "the deleter takes the address")
-    ours = native.wrap_allocator(default, offset)
+    ours = native.wrap_allocator(default, offset, table_bytes)
     expect(get() in (default, ours), "no other library has replaced the allocator")
 
     def install() -> bool:
