@@ -144,13 +144,18 @@ def test_subscription_passes_to_the_child_that_reads_it_and_lapses_with_it(quick
     assert (subscription.get_nowait(), subscription.dropped) == (5, 4)
 
 
-def test_deep_subscription_of_a_dead_reader_does_not_fill_up(fork):
+def topic_with_a_dead_reader(fork, depth):
     topic, results = mp.Topic(), mp.Queue()
     topic.publish(0)
-    subscription = topic.subscribe(1000, "block")
+    subscription = topic.subscribe(depth, "block")
     child = start(fork, read_one_and_stay, subscription, results)
     assert results.get(timeout=PATIENCE_S) == 0
     kill(child)
+    return topic, subscription
+
+
+def test_deep_subscription_of_a_dead_reader_does_not_fill_up(fork):
+    topic, subscription = topic_with_a_dead_reader(fork, 1000)
     publish_all(topic, (torch.full((MIB,), number, dtype=torch.uint8) for number in range(10)))
     assert mp.stats().live_bytes < 2 * MIB
     assert values_in(subscription.get_nowait()) == [9]
@@ -158,12 +163,7 @@ def test_deep_subscription_of_a_dead_reader_does_not_fill_up(fork):
 
 def test_asking_shows_what_a_get_would_find_and_makes_nobody_the_reader(fork):
     """A restarted reader may poll with empty(), and a parent may watch qsize()."""
-    topic, results = mp.Topic(), mp.Queue()
-    topic.publish(0)
-    subscription = topic.subscribe(2, "block")
-    child = start(fork, read_one_and_stay, subscription, results)
-    assert results.get(timeout=PATIENCE_S) == 0
-    kill(child)
+    topic, subscription = topic_with_a_dead_reader(fork, 2)
     for number in range(1, 9):
         topic.publish(number)
         assert not subscription.empty()

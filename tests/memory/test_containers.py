@@ -327,6 +327,14 @@ def check_the_pool():
     return bool(lib.zl_check(pool.c)), pool.figures().live_bytes, pool.figures().counters[lib.ZL_LEASES_RECOVERED]
 
 
+def kill_and_replace(running, start, delays, usual_kills, longest_delay):
+    for _ in range(min(int(os.environ.get("ZEROLINK_TEST_KILLS", usual_kills)), 250)):
+        time.sleep(delays.uniform(0, longest_delay))
+        support.kill(running.pop(0))
+        running.append(start())
+    support.kill(*running)
+
+
 def test_a_storm_of_kills_leaves_a_pool_that_containers_share_sound(container):
     def start():
         (peer := container()).call(open_and_keep)
@@ -335,11 +343,7 @@ def test_a_storm_of_kills_leaves_a_pool_that_containers_share_sound(container):
 
     delays, running = random.Random(0), [start(), start()]
     (keeper := container()).call(open_and_keep)
-    for _ in range(min(int(os.environ.get("ZEROLINK_TEST_KILLS", 15)), 250)):
-        time.sleep(delays.uniform(0, 0.01))
-        support.kill(running.pop(0))
-        running.append(start())
-    support.kill(*running)
+    kill_and_replace(running, start, delays, usual_kills=15, longest_delay=0.01)
     broken, live_bytes, recovered = keeper.call(check_the_pool)
     assert (broken, live_bytes) == (False, 1) and recovered > 0
 
@@ -387,11 +391,7 @@ def test_a_storm_of_kills_among_containers_that_trade_tensors_spoils_and_keeps_n
     (keeper := container()).call(open_the_queue)
     delays = random.Random(0)
     running = [start(), start()]
-    for _ in range(min(int(os.environ.get("ZEROLINK_TEST_KILLS", 10)), 250)):
-        time.sleep(delays.uniform(0, 0.02))
-        support.kill(running.pop(0))
-        running.append(start())
-    support.kill(*running)
+    kill_and_replace(running, start, delays, usual_kills=10, longest_delay=0.02)
     is_whole, live_bytes, recovered = keeper.call(drain_and_check)
     assert (is_whole, live_bytes) == (True, 0) and recovered > 0
     assert len(pool_files(shared)) == 1
